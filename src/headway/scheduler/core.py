@@ -1,6 +1,7 @@
 """The scheduler. Each public method is a fact, takes `now`, and returns the actions it causes."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 
 from headway.config import Limits
@@ -162,6 +163,13 @@ class Scheduler:
     def scraped(self, replica: Replica, load: Load, now: float) -> list[Action]:
         replica.take_scrape(load, now)
         return []
+
+    def evicted(self, replica: Replica, keys: Sequence[int] | None) -> None:
+        """The engine says that it no longer holds these blocks; with `None`, any."""
+        if keys is None:
+            self.index.clear(replica)
+        else:
+            self.index.forget(replica, keys)
 
     def tick(self, now: float) -> list[Action]:
         for replica in self.replicas:

@@ -20,6 +20,8 @@ class ReplicaSpec:
     models: frozenset[str] = frozenset()
     traits: frozenset[str] = frozenset()
     role: str = "both"  # or "prefill" or "decode", which serve a request as a pair
+    # A decode replica that can compute a prompt itself is sent those not worth a transfer.
+    can_prefill: bool = True
     slots: int = 1024
     cache_tokens: int = DEFAULT_CACHE_TOKENS
     timeouts: Timeouts = field(default_factory=Timeouts)
