@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headway.errors import InputError
-from headway.workload import read_trace, reader, sources
+from headway.workload import Hints, read_trace, reader, sources
 from headway.workload.summary import summarise
 from tests.workload.helpers import refusal, rows
 
@@ -81,6 +81,38 @@ SAME = {
         {"created": 1.75e9 + t, "usage": {"prompt_tokens": i, "completion_tokens": o}}
         for t, i, o in ROWS
     ],
+    "json by column": json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]}),
+    "json from pandas": json.dumps(
+        {key: {n: row[key] for n, row in enumerate(RECORDS)} for key in RECORDS[0]}
+    ),
+    "json split": json.dumps({"columns": list(RECORDS[0]), "index": [0, 1, 2], "data": ROWS}),
+    "json wrapped twice": json.dumps({"hits": {"hits": [{"_source": row} for row in RECORDS]}}),
+    "json of a batch": [
+        {"response": {"body": {"time_s": t, "usage": {"prompt_tokens": i, "completion_tokens": o}}}}
+        for t, i, o in ROWS
+    ],
+    "json with deep copies": [{**row, "a": {"b": {"c": row}}} for row in RECORDS],
+    "ollama": [
+        {"t_s": t, "response": "Hi", "context": [1], "prompt_eval_count": i, "eval_count": o}
+        for t, i, o in ROWS
+    ],
+    "gemini": "createTime (s),promptTokenCount,candidatesTokenCount\n" + BODY,
+    "cached tokens apart": [
+        {"t_s": t, "input_tokens": 4, "cache_read_input_tokens": i - 14, "output_tokens": o,
+         "cache_creation_input_tokens": 10}
+        for t, i, o in ROWS
+    ],
+    "cached tokens within": [
+        {**row, "cache_read_input_tokens": 300, "cache_creation_input_tokens": None}
+        for row in RECORDS
+    ],
+    "numpy": "# " + CSV.replace(",", " "),
+    "psql": CSV.replace(",", " | ").replace("\n", "\n---+---+---\n", 1) + "(3 rows)\n",
+    "ids like remarks": "id," + HEADER + "".join(f"#1,+{row}\n" for row in BODY.split()),
+    "grand total": "id," + HEADER + "".join(f"a,{r}\n" for r in BODY.split())
+    + "Grand Total,68.75,13770,1262\n",
+    "day and time apart": "day,time,in,out\n2025-01-31,23:59:59,374,44\n"
+    "2025-02-01,00:00:03.5,1396,109\n2025-02-01,00:01:03.25,12000,1109\n",
     "gzip": gzip.compress(CSV.encode()),
     "bzip2": bz2.compress(JSONL.encode()),
     "xz": lzma.compress(CSV.encode()),
@@ -105,6 +137,10 @@ def test_other_ways_to_save_it_read_the_same(write, form):
         ("Thu, 30 Nov 2023 23:59:56 GMT", "1 Dec 2023 00:00:00.5 UTC", "Dec 1, 2023 0:01:00.25Z"),
         ("[16/Nov/2023:10:00:00 -0500]", "20231116 15:00:04.5Z", "2023/11/16 20:31:04.25 +05:30"),
         ("Nov 16 10:00:00", "Nov 16 10:00:04.5", "Nov 16 10:01:04.25"),
+        ("Dec 31 23:59:56", "Jan 1 00:00:00.5", "Jan 1 00:01:00.25"),
+        ("Feb 28 23:59:56", "Mar 1 00:00:00.5", "Mar 1 00:01:00.25"),
+        ("Feb 29 23:59:56", "Mar 1 00:00:00.5", "Mar 1 00:01:00.25"),
+        ("2025-01-01 10:00:00 +0100 CET", "2025-01-01 9:00:04.5 UTC", "1/1/2025 9:01:04.25Z"),
         ("9:59:56", "10:00:00.5", "10:01:00.25"),
         (1750000000, 1750000004.5, 1750000064.25),
         (1750000000000, 1750000004500, 1750000064250),
@@ -113,6 +149,62 @@ def test_other_ways_to_save_it_read_the_same(write, form):
 )  # fmt: skip
 def test_forms_of_time(write, times):
     assert rows(write(with_times(*times))) == ROWS
+
+
+def test_dates_with_no_separators_are_not_amounts(write):
+    path = write(with_times(20250131235959, 20250201000001, 20250201000100))
+    assert [row[0] for row in rows(path)] == [0, 2, 61]
+
+
+def test_a_duration_is_not_taken_for_the_arrival(write):
+    table = "when,time_ms,in,out\n" + "".join(
+        f"2025-01-01 10:0{minute}:00,{{}},5,5\n" for minute in range(3)
+    )
+    path = write(table.format(900, 300, 700))
+    assert "'when' or 'time_ms' could hold the time" in refusal(path)
+    assert [row[0] for row in rows(path, time_column="when")] == [0, 60, 120]
+    # These are arrivals, in a log that was written as each request ended.
+    assert [row[0] for row in rows(write(table.format(5000, 0, 99000)))] == [0, 5, 99]
+
+
+def test_columns_that_begin_far_down_are_found(write):
+    records = [{"time_s": 0, "status": "failed"}] * 600
+    records += [{"time_s": 1, "status": "ok", "in": 1024, "out": 1}] * 600
+    records += [{**records[-1], "hash_ids": [1, 2]}] * 1200
+    workload = read_trace(write(records), Hints(where=(("status", "ok"),)))
+    assert summarise(workload).ideal_prefix_hit_rate == 1199 / 1800
+
+
+def test_a_missing_list_of_ids_is_shared_with_nothing(write):
+    path = write('t_s,in,out,hash_ids\n0,600,1,NULL\n1,600,1,NULL\n2,600,1,"[1, 2]"\n')
+    assert summarise(read_trace(path)).ideal_prefix_hit_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("t_s,num_model_requests,in,out\n0,120,5000,900\n", "it sums many"),
+        ("task,t_s,in,out\nqa,0,5,5\nsum,1,5,5\n", "as totals, by their label: line 3."),
+        (HEADER + "".join(f"{t},5,5\n" for t in [*range(40), 9000]), "from 39s to 9,000s"),
+        ('t_s,in,out,hash_ids\n0,9000,1,"1,2"\n1,600,1,"1,2"\n', "No size of block fits"),
+        (SAME["cached tokens apart"], "Added to the input tokens: 'cache_read_input_tokens'"),
+    ],
+    ids=range(5),
+)
+def test_what_may_mislead_is_noted(write, content, expected):
+    [note] = read_trace(write(content)).notes
+    assert expected in note
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("end", ["", "\n", "\n\n\n", "\n# the slow way"])
+def test_a_long_table_keeps_its_rows_and_lines(write, separator, end):
+    table = [(number, number + 1, number % 7) for number in range(1234)]
+    text = "Title\nt_s,in,out,model\n" + "\n".join(f"{t},{i},{o},m{o}" for t, i, o in table) + end
+    text = text.replace(",", separator)
+    assert rows(write(text)) == table
+    assert rows(write(text), where=(("model", "m0"),)) == table[::7]
+    assert "line 1103: 'in' is '1101x'" in refusal(write(text.replace("1101", "1101x", 1)))
 
 
 def test_round_thousands_are_told_by_their_neighbours(write):
@@ -177,6 +269,7 @@ def test_where_drops_rows_before_they_are_judged(write):
         (JSONL.replace("109}", "109", 1), "line 2: not valid JSON"),
         (JSONL[:-9], "line 3: not valid JSON"),
         (JSONL + '{"a":' * 100_000, "line 4: not valid JSON"),
+        ("t_s,in,out,hash_ids\n0,9000,1,[0 1 ... 17]\n", "line 2: 'hash_ids' is '[0 1 ... 17]'"),
         (HEADER, "no requests"),
         ("\n", "no CSV or JSON"),
         (b"PAR1...", "Parquet"),

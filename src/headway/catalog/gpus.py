@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import yaml
+
 from headway.config import values
 from headway.config.document import read_document
 from headway.config.fleet import Bytes, Count, Switch, Text
@@ -99,7 +101,9 @@ class _GpuFile:
 
 def load_gpus(path: Path | None = None) -> tuple[Gpu, ...]:
     """The built-in GPUs, as changed and added to by the file."""
-    return _GpuReader(path, _built_in()).gpus() if path else _built_in()
+    if not path:
+        return _built_in()
+    return _GpuReader(path, _built_in()).gpus(read_document(path, "GPU file", "gpus"))
 
 
 def find_gpu(name: str, gpus: tuple[Gpu, ...]) -> Gpu:
@@ -114,7 +118,10 @@ def find_gpu(name: str, gpus: tuple[Gpu, ...]) -> Gpu:
 
 @functools.cache
 def _built_in() -> tuple[Gpu, ...]:
-    gpus = _GpuReader(BUILT_IN_FILE, ()).gpus()
+    # Our own file needs none of the checks for which `read_document` parses it a second time.
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    [document] = yaml.compose_all(BUILT_IN_FILE.read_bytes(), loader)
+    gpus = _GpuReader(BUILT_IN_FILE, ()).gpus(document)
     return tuple(dataclasses.replace(gpu, default_price=True, own_figures=False) for gpu in gpus)
 
 
@@ -127,8 +134,8 @@ class _GpuReader(RecordReader):
         self._names = dict(_by_letters(known))
         self._seen: set[str] = set()
 
-    def gpus(self) -> tuple[Gpu, ...]:
-        self.read(_GpuFile, read_document(self._path, "GPU file", "gpus"), FORMAT_VERSION)
+    def gpus(self, document: yaml.Node) -> tuple[Gpu, ...]:
+        self.read(_GpuFile, document, FORMAT_VERSION)
         return tuple(self._gpus.values())
 
     def _build(self, schema: type, found: dict[str, Any]) -> Any:

@@ -1,4 +1,7 @@
-"""Finds the shape of MODEL: a file, a folder, a built-in name or a Hub id, in that order."""
+"""Finds the shape of MODEL: a file, a folder, a built-in name or a Hub id, in that order.
+
+The readers of files are imported where they are used, since a built-in name needs none of them.
+"""
 
 import functools
 import os
@@ -10,10 +13,7 @@ from pathlib import Path
 import msgspec
 
 from headway.catalog import names
-from headway.catalog.architectures import read_shape
 from headway.catalog.formats import MXFP4
-from headway.catalog.gguf import read_gguf
-from headway.catalog.gguf_header import starts_as_gguf
 from headway.catalog.settings import Settings, ShapeError, read_settings
 from headway.catalog.shape import ModelShape
 from headway.config.overrides import refuse_fleet_file
@@ -45,6 +45,8 @@ def find_model(model: str) -> ModelShape:
     model = model.strip()
     refuse_fleet_file(model)
     if file := _gguf_file(model):
+        from headway.catalog.gguf import read_gguf
+
         try:
             return read_gguf(file, built_in_models().items())
         except ShapeError as error:
@@ -75,6 +77,8 @@ def find_model(model: str) -> ModelShape:
 
 
 def read_model(path: Path, name: str) -> ModelShape:
+    from headway.catalog.architectures import read_shape
+
     config = read_settings(path)
     beside = path.with_name(_QUANTIZATION_FILE)
     try:
@@ -114,10 +118,13 @@ def _by_name(model: str) -> ModelShape | None:
 def _gguf_file(model: str) -> Path | None:
     path = _expanded(model)
     try:
-        is_file = path.is_file()
+        if not path.is_file():
+            return None
     except OSError:  # too long for a path
         return None
-    return path if is_file and (model.lower().endswith(".gguf") or starts_as_gguf(path)) else None
+    from headway.catalog.gguf_header import starts_as_gguf
+
+    return path if model.lower().endswith(".gguf") or starts_as_gguf(path) else None
 
 
 def _expanded(model: str) -> Path:

@@ -8,8 +8,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct, field
 
+from headway.workload.json_tables import Record
 from headway.workload.model import KEY_SPACE, MAX_TOKENS, Call, Prefix, Workload
-from headway.workload.tables import Record, line_error
+from headway.workload.tables import line_error
 
 # The files have no common clock.
 _START_GAP_S = 10.0

@@ -21,6 +21,7 @@ def _number_pattern(point: str, group: str) -> re.Pattern[str]:
 _DECIMAL_POINT = _number_pattern(".", ",")
 _DECIMAL_COMMA = _number_pattern(",", ".")
 _TOKENS = re.compile(r" ?(tokens?|toks?)$")
+_MISSING = frozenset({"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-"})
 _FIX = "Correct or remove the row."
 
 
@@ -43,6 +44,15 @@ def tidy(cell: Any) -> str:
     """A cell as plain lower-case text: full-width digits and no-break spaces become ordinary."""
     text = unicodedata.normalize("NFKC", str(cell)[:100]).lower()
     return text.replace("\u2212", "-").replace("\u200b", "").strip(" \t\n\0'")
+
+
+def label(cell: Any) -> str:
+    """A cell as a name to compare, such as a model's."""
+    return tidy(cell).rstrip(".")
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
 
 
 def read_counts(column: Column) -> list[int]:

@@ -29,10 +29,11 @@ class _Role(NamedTuple):
     patterns: tuple[str, ...]  # for squashed names, the surest first
 
 
-def _lengths(what: str, flag: str, words: str, short: str) -> _Role:
+def _lengths(what: str, flag: str, words: str, short: str, vendors: str) -> _Role:
+    """`vendors` are the names in the replies of Ollama and Gemini."""
     measure = "(tokens?|toks?|len|length|seqlen|sequencelength)(count|length|(in)?tokens)?"
     sure = f"(usage)?(num|numberof|n|total)?({words}){measure}|tokens?({words})|{short}"
-    return _Role(what, flag, (sure, words))
+    return _Role(what, flag, (sure, vendors, words))
 
 
 _TIME = _Role(
@@ -44,16 +45,22 @@ _TIME = _Role(
         "(unix|epoch)?timestamp|datetime|timegenerated|eventtime|created(at)?",
         "(unix|epoch)?time|ts|t|epoch|offset",
         "date|requesttime",
+        "createtime|(time(stamp)?|ts)(unix|epoch)",
     ),
 )
 _INPUT = _lengths(
-    "input tokens", "--input-column", "input|prompt|context|request|prefill|in", "isl"
+    "input tokens",
+    "--input-column",
+    "input|prompt|context|request|prefill|in",
+    "isl",
+    "promptevalcount",
 )
 _OUTPUT = _lengths(
     "output tokens",
     "--output-column",
     "output|completion|generated|generation|gen|response|decode|answer|out",
     "osl",
+    "evalcount|candidatestokencount",
 )
 _ROLES = (_TIME, _INPUT, _OUTPUT)
 _NANOSECONDS = ("ns", "nanos", "nanosecond", "nanoseconds")

@@ -11,14 +11,15 @@ from pathlib import Path
 from msgspec import structs
 
 from headway.errors import InputError
-from headway.workload import agents, tables
+from headway.workload import agents
 from headway.workload.cells import Column, read_counts
-from headway.workload.columns import Columns, Hints, roles_filled
+from headway.workload.columns import Hints
+from headway.workload.csv_tables import csv_table
+from headway.workload.json_tables import Record, json_records, json_start, json_table
 from headway.workload.model import MAX_REQUESTS, Workload
 from headway.workload.rows import read_rows, too_many_requests
 from headway.workload.sharing import piece_name
 from headway.workload.sources import Source, read_sources
-from headway.workload.tables import Record
 
 _PIECE_FILE = re.compile(
     r"(?:^|/)[1-5]_(sys_prompt|passages|history|user_input|web_search)\.[\w.]+$"
@@ -58,7 +59,7 @@ class _Reading:
         source = next(sources, None)
         if source is None:
             raise InputError(f"{self._path} holds no CSV or JSON data. Check that it is the trace.")
-        start = tables.json_start(source.text, self._hints)
+        start = json_start(source.text, self._hints)
         records = self._records(source, start)
         first = list(islice(records, 1))
         if first and agents.is_conversation(first[0][1]):
@@ -69,11 +70,9 @@ class _Reading:
                 "Give the one that has a row for each request."
             )
         if start is None:
-            table = tables.csv_table(source, self._hints)
+            table = csv_table(source, self._hints)
         elif first:
-            table = tables.json_table(
-                source.name, _unwrapped(chain(first, records), self._hints), self._hints
-            )
+            table = json_table(source.name, chain(first, records), self._hints)
         else:
             raise InputError(f"{source.name} has no whole line. Record for longer.")
         workload = read_rows(table, self._hints, self._piece_tokens)
@@ -93,7 +92,7 @@ class _Reading:
                 yield source
 
     def _records(self, source: Source, start: int | None) -> Iterator[tuple[int, Record]]:
-        return iter(()) if start is None else tables.json_records(source, start, self._torn_lines)
+        return iter(()) if start is None else json_records(source, start, self._torn_lines)
 
     def _conversations(
         self, first: Source, records: Iterable[tuple[int, Record]], others: Iterable[Source]
@@ -110,7 +109,7 @@ class _Reading:
         return agents.read_conversations(str(self._path), located)
 
     def _all_records(self, source: Source) -> Iterator[tuple[int, Record]]:
-        return self._records(source, tables.json_start(source.text, self._hints) or 0)
+        return self._records(source, json_start(source.text, self._hints) or 0)
 
     def _piece_tokens(self) -> dict[str, int]:
         """RAGPulse gives the length of each piece in five files beside the trace."""
@@ -126,13 +125,3 @@ class _Reading:
                 ids = (next(iter(record.values()), None) for record in records)
                 tokens |= zip(map(piece_name, ids), counts, strict=True)
         return tokens
-
-
-def _unwrapped(records: Iterator[tuple[int, Record]], hints: Hints) -> Iterator[tuple[int, Record]]:
-    """The rows of `{"data": [...]}`, as many exports have them."""
-    first = list(islice(records, 2))
-    line, record = first[0]
-    lists = [v for v in record.values() if isinstance(v, list) and set(map(type, v)) == {dict}]
-    if len(first) == len(lists) == 1 and roles_filled(list(record), hints) < len(Columns._fields):
-        return ((line, row) for row in lists[0])
-    return chain(first, records)

@@ -8,7 +8,6 @@ from array import array
 from base64 import b64decode
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from hashlib import blake2b
 
 from msgspec import Struct
 
@@ -38,6 +37,8 @@ class Salt:
     are keyed by a secret that is never stored, and that a known prompt does not give away."""
 
     def __init__(self) -> None:
+        from hashlib import blake2b  # it loads OpenSSL, which reading a trace can do without
+
         self._hasher = blake2b(key=os.urandom(32), digest_size=_HASH_BYTES)
 
     def hide(self, keys: Iterable[int]) -> bytes:

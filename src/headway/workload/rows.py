@@ -1,17 +1,19 @@
 """Requests from a table with a row for each. The known formats differ only in small ways."""
 
+import re
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, cycle
-from operator import attrgetter, itemgetter
+from contextlib import suppress
+from itertools import chain, compress, cycle, islice, repeat
+from operator import add, attrgetter, gt
 from typing import Any
 
 from headway.errors import InputError, quote
-from headway.workload import columns, recording, sharing
-from headway.workload.cells import Column, read_counts, read_plain_numbers, tidy
+from headway.workload import columns, doubts, recording, sharing
+from headway.workload.cells import Column, is_missing, label, read_counts, read_plain_numbers, tidy
 from headway.workload.columns import Hints
 from headway.workload.model import MAX_REQUESTS, Call, Workload
-from headway.workload.tables import Table
+from headway.workload.tables import Block, Table
 from headway.workload.times import read_times
 
 _BY_COLUMNS: dict[tuple[str, ...], str] = {
@@ -20,8 +22,16 @@ _BY_COLUMNS: dict[tuple[str, ...], str] = {
 }
 _MOONCAKE_COLUMNS = ("timestamp", "inputlength", "outputlength")
 _UNITS_S = {"mooncake": 1e-3, "ragpulse": 1.0, "burstgpt": 1.0}
-_OTHER_COLUMNS = ("hash_ids", "model", "date", recording.VERSION_KEY, "blocks", "prompt_bytes")
-_BUNCHED_FROM = 3  # requests to each distinct time
+# Anthropic's and Bedrock's usage, whose input tokens leave these out.
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens", "cache_write_input_tokens")
+_TALLIES = ("num_model_requests", "n_requests", "num_requests", "request_count", "requests")
+_OTHER_COLUMNS = (
+    *("hash_ids", "model", "date", recording.VERSION_KEY, "blocks", "prompt_bytes"),
+    *_CACHED,
+    *_TALLIES,
+)
+_LEAST_UNIX_TIME = 1e9
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}")
 
 
 class _Cells:
@@ -29,39 +39,48 @@ class _Cells:
 
     def __init__(self, table: Table, hints: Hints) -> None:
         self._table = table
+        conditions = [
+            (columns.require(table.header, name, "--where", table.source), label(value))
+            for name, value in hints.where
+        ]
+        first = list(islice(table.blocks, 1))
+        self.dated = [
+            place
+            for block in first
+            for place in range(len(table.header))
+            if place not in table.columns and _is_date(block.column(place)[0])
+        ]
         others = (columns.find(table.header, name) for name in _OTHER_COLUMNS)
-        self._places = list({*table.columns, *(place for place in others if place is not None)})
-        rows = table.rows
-        for name, value in hints.where:
-            place = columns.require(table.header, name, "--where", table.source)
-            rows = filter(_has(place, _label(value)), rows)
-        pick = itemgetter(*self._places)
-        self._lines, self._rows = array("i"), []
-        for line, row in rows:
-            self._lines.append(line)
-            self._rows.append(pick(row))
-            if len(self._rows) > MAX_REQUESTS:
-                raise too_many_requests(table.source)
-        if not self._rows:
+        self._lines = array("i")
+        self._cells: dict[int, list[Any]] = {
+            place: [] for place in (*table.columns, *others, *self.dated) if place is not None
+        }
+        for block in chain(first, table.blocks):
+            self._add(block, conditions)
+        if not self._lines:
             cause = "that --where keeps. Check its value" if hints.where else "below its header"
             raise InputError(f"{table.source} has no requests {cause}.")
 
+    def _add(self, block: Block, conditions: list[tuple[int, str]]) -> None:
+        tests = (map(value.__eq__, map(label, block.column(at))) for at, value in conditions)
+        kept = list(map(all, zip(*tests, strict=True)))
+        self._lines.extend(compress(block.lines, kept) if conditions else block.lines)
+        for place, cells in self._cells.items():
+            cells += compress(block.column(place), kept) if conditions else block.column(place)
+        if len(self._lines) > MAX_REQUESTS:
+            raise too_many_requests(self._table.source)
+
     def at(self, place: int) -> Column:
-        table = self._table
-        cells = list(map(itemgetter(self._places.index(place)), self._rows))
+        table, cells = self._table, self._cells[place]
         return Column(table.source, table.header[place], cells, self._lines, table.separator)
 
-    def named(self, name: str) -> Column | None:
-        place = columns.find(self._table.header, name)
-        return None if place is None else self.at(place)
+    def named(self, *names: str) -> Column | None:
+        places = (columns.find(self._table.header, name) for name in names)
+        return next((self.at(place) for place in places if place is not None), None)
 
 
-def _has(place: int, value: str) -> Callable[[tuple[int, Sequence[Any]]], bool]:
-    return lambda row: _label(row[1][place]) == value
-
-
-def _label(cell: Any) -> str:
-    return tidy(cell).rstrip(".")
+def _is_date(cell: Any) -> bool:
+    return isinstance(cell, str) and len(cell) < 50 and bool(_DATE.match(cell))
 
 
 def too_many_requests(source: str) -> InputError:
@@ -84,7 +103,10 @@ def read_rows(
         kind = "recording"
         _check_versions(versions)
         outputs = _with_borrowed_lengths(outputs, notes)
-    calls = [Call(0.0, *pair) for pair in zip(*map(read_counts, (inputs, outputs)), strict=True)]
+    prompts = read_counts(inputs)
+    if names[1].endswith("inputtokens") and not hints.input_column:
+        prompts = _with_cached_tokens(prompts, cells, notes)
+    calls = list(map(Call, repeat(0.0), prompts, read_counts(outputs)))
 
     block_tokens = hints.block_tokens or sharing.MOONCAKE_BLOCK_TOKENS
     if kind == "recording":
@@ -96,23 +118,29 @@ def read_rows(
                 f"The lengths of pieces in {guessed:,} prompts are unknown, so sharing is rough. "
                 "Put RAGPulse's files 1 to 5 beside the trace."
             )
-    elif ids:
-        block_tokens = sharing.add_block_keys(calls, ids, hints.block_tokens)
+    elif ids and ids.cells.count(None) < len(calls):
+        block_tokens = sharing.add_block_keys(calls, ids, hints.block_tokens, notes)
         # Other traces borrow Mooncake's names, and keep their own unit of time.
         is_alike = names == _MOONCAKE_COLUMNS and block_tokens == sharing.MOONCAKE_BLOCK_TOKENS
         if is_alike and all(map(float.is_integer, read_plain_numbers(times) or ())):
             kind = "mooncake"
 
-    seconds, note = read_times(
-        _with_dates(times, cells.named("date"), hints), table.time_label, hints, _UNITS_S.get(kind)
-    )
+    dated = list(map(cells.at, cells.dated))
+    days = (c for c in dated if columns.squash(c.name) == "day" and ":" not in c.cells[0])
+    times = _with_dates(times, cells.named("date") or next(days, None), hints)
+    seconds, note = read_times(times, table.time_label, hints, _UNITS_S.get(kind))
+    if not hints.time_column and any(map(gt, seconds, islice(seconds, 1, None))):
+        _refuse_durations(times, seconds, [column for column in dated if ":" in column.cells[0]])
     if kind == "burstgpt":
         calls, seconds = _without_failures(calls, seconds, notes)
     start_s = min(seconds, default=0.0)
     for call, at_s in zip(calls, seconds, strict=True):
-        call.delay_s = round(at_s - start_s, 6)
+        call.delay_s = round((at_s - start_s) * 1e6) / 1e6
     calls.sort(key=attrgetter("delay_s"))
-    notes += filter(None, (note, _bunches(seconds), _mixture(cells.named("model"))))
+    notes += filter(
+        None,
+        (note, *doubts.about(calls, table.totals, cells.named("model"), cells.named(*_TALLIES))),
+    )
     return Workload(table.source, [[call] for call in calls], block_tokens, kind, tuple(notes))
 
 
@@ -127,13 +155,44 @@ def _with_dates(times: Column, dates: Column | None, hints: Hints) -> Column:
             and ":" not in tidy(times.cells[0])
             and not hints.time_column
         ):
-            raise InputError(
-                f"{times.source}: {quote(dates.name)} or {quote(times.name)} could hold the time. "
-                "Choose with --time-column."
-            )
+            raise _two_times(dates, times)
         return times
     joined = [f"{day} {clock}" for day, clock in zip(dates.cells, times.cells, strict=True)]
     return times._replace(cells=joined)
+
+
+def _refuse_durations(times: Column, seconds: list[float], rivals: list[Column]) -> None:
+    """Amounts in no order, beside dates that are in order and span far longer, are more likely
+    how long each request took than when it came."""
+    if ":" in tidy(times.cells[0]) or min(read_plain_numbers(times) or [0]) > _LEAST_UNIX_TIME:
+        return
+    for rival in rivals:
+        dates_s = []
+        with suppress(InputError):
+            dates_s = read_times(rival, "", Hints(), None).seconds
+        is_in_order = dates_s and sorted(dates_s) in (dates_s, dates_s[::-1])
+        if is_in_order and abs(dates_s[-1] - dates_s[0]) > 2 * (max(seconds) - min(seconds)):
+            raise _two_times(rival, times)
+
+
+def _two_times(one: Column, other: Column) -> InputError:
+    return InputError(
+        f"{one.source}: {quote(one.name)} or {quote(other.name)} could hold the time. "
+        "Choose with --time-column."
+    )
+
+
+def _with_cached_tokens(prompts: list[int], cells: _Cells, notes: list[str]) -> list[int]:
+    """Some logs count cached tokens in the input already, and then no row has more of them."""
+    found = list(filter(None, map(cells.named, _CACHED)))
+    counts = [
+        read_counts(c._replace(cells=[0 if is_missing(x) else x for x in c.cells])) for c in found
+    ]
+    cached = list(map(sum, zip(*counts, strict=True)))
+    if not any(map(gt, cached, prompts)):
+        return prompts
+    notes.append(f"Added to the input tokens: {' and '.join(quote(c.name) for c in found)}.")
+    return list(map(add, prompts, cached))
 
 
 def _without_failures(
@@ -175,21 +234,3 @@ def _add_recorded_keys(calls: Sequence[Call], cells: _Cells) -> None:
             call.keys, call.ends = recording.read_blocks(blocks.cells[row], size, call.input_tokens)
         except (ValueError, TypeError):
             raise blocks.error(row, "not this prompt's hashes. Remove the line.") from None
-
-
-def _bunches(seconds: Sequence[float]) -> str | None:
-    distinct = len(set(seconds))
-    if not seconds or len(seconds) < _BUNCHED_FROM * distinct:
-        return None
-    return (
-        f"The {len(seconds):,} requests have only {distinct:,} distinct times. They arrive in "
-        "bunches, which makes queues longer than finer times would."
-    )
-
-
-def _mixture(models: Column | None) -> str | None:
-    names = sorted(set(map(_label, set(map(str, filter(None, models.cells)))))) if models else []
-    if len(names) < 2:
-        return None
-    listed = ", ".join(map(quote, names[:5])) + (", ..." if len(names) > 5 else "")
-    return f"Requests for {len(names):,} models are mixed ({listed}). --where model=NAME keeps one."

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from headway.errors import InputError
-from headway.workload.cells import Column
+from headway.workload.cells import Column, is_missing
 from headway.workload.model import Call
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -27,17 +27,22 @@ class _Chains:
         return [key := known.setdefault((key, block), len(known)) for block in ids]
 
 
-def add_block_keys(calls: Sequence[Call], column: Column, block_tokens: int | None) -> int:
+def add_block_keys(
+    calls: Sequence[Call], column: Column, block_tokens: int | None, notes: list[str]
+) -> int:
     """For an id to each block, as in Mooncake's traces. Returns the size of a block."""
     chains = _Chains()
     for row, (call, ids) in enumerate(zip(calls, column.cells, strict=True)):
         if isinstance(ids, str):
-            ids = re.findall(r"[\w-]+", ids)  # a list, in a cell of a CSV file
+            if "..." in ids or "\u2026" in ids:
+                raise column.error(row, "shortened with dots. Save the file with all the ids.")
+            # A list, in a cell of a CSV file.
+            ids = () if is_missing(ids) else re.findall(r"[\w-]+", ids)
         try:
             call.keys = chains.keys(() if ids is None else ids)
         except TypeError:
             raise column.error(row, _NOT_IDS) from None
-    size = block_tokens or _block_size(calls, column.source)
+    size = block_tokens or _block_size(calls, column.source, notes)
     for row, call in enumerate(calls):
         if call.keys and (len(call.keys) - 1) * size >= call.input_tokens:
             raise column.error(
@@ -48,7 +53,7 @@ def add_block_keys(calls: Sequence[Call], column: Column, block_tokens: int | No
     return size
 
 
-def _block_size(calls: Sequence[Call], source: str) -> int:
+def _block_size(calls: Sequence[Call], source: str, notes: list[str]) -> int:
     """The size that gives each prompt its number of ids, with or without a short last block."""
     prompts = {(call.input_tokens, len(call.keys)) for call in calls if call.keys}
     fitting = [
@@ -56,6 +61,11 @@ def _block_size(calls: Sequence[Call], source: str) -> int:
         for size in _BLOCK_SIZES
         if all((ids - 1) * size < tokens < (ids + 1) * size for tokens, ids in prompts)
     ]
+    if not fitting:
+        notes.append(
+            "No size of block fits the number of 'hash_ids' in every row, so each is taken to "
+            f"stand for {MOONCAKE_BLOCK_TOKENS} tokens. --block-tokens gives another size."
+        )
     if not fitting or MOONCAKE_BLOCK_TOKENS in fitting:
         return MOONCAKE_BLOCK_TOKENS
     if len(fitting) > 1:

@@ -17,14 +17,17 @@ _MAX_SPAN_S = 3660 * _DAY_S
 _UNIX_S = (1.5e9, 2.2e9)
 _UNIX_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# For dates with none: the years of January to June, and of July to December. 2004 is a leap year.
+_YEARS = ((2003, 2003), (2003, 2002), (2004, 2004), (2004, 2003))
 _DATE_LIKE = re.compile(rf"\d:\d|\d[-/]\d+[-/]\d|\d\.\d\d?\.\d|\dt\d|{'|'.join(_MONTHS)}")
+_COMPACT = re.compile(r"20[1-3]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}")  # 20250131140509
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
 _CLOCK = re.compile(
     r"(?:^|(?<=[ t_,])|(?<=\d{4}:))(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?"
     r" ?(?:(?P<half>[ap])\.?m\b\.?)?"
     r" ?(?P<zone>[a-z]{1,5}\b)?"
-    r" ?(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?(?: utc)?)?(?=$|[ \]])"
+    r" ?(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?(?: (?:utc|[a-z]{2,3}t))?)?(?=$|[ \]])"
 )
 _WITH_UNIT = re.compile(r"(.*[\d.]) ?([^\W\d_]+)")
 _NOT_A_TIME = "not a time. Write it as 2025-01-31 14:05:09.250, or remove the row."
@@ -37,6 +40,8 @@ class Times(NamedTuple):
 
 def read_times(column: Column, label: str, hints: Hints, format_unit_s: float | None) -> Times:
     """`format_unit_s` is the unit that the trace's format prescribes, if it is a known one."""
+    if all(map(_COMPACT.fullmatch, map(str, column.cells))) and not hints.time_unit_s:
+        column = column._replace(cells=[f"{str(c)[:8]}T{str(c)[8:]}" for c in column.cells])
     if _DATE_LIKE.search(tidy(column.cells[0])):
         times = Times(_read_iso(column) or _read_dates(column, hints.date_order))
     else:
@@ -136,7 +141,7 @@ def _read_days(column: Column, days: list[str], order: str | None) -> dict[str, 
     """Each day's distance from the first. Only distances matter, so 01/02/2025 needs no
     explaining unless two orders that fit every row would put the rows differently."""
     distinct = list(dict.fromkeys(days))
-    readings = [_ordinals(distinct, one) for one in ([order] if order else DATE_ORDERS)]
+    readings = [_nearest_ordinals(distinct, one) for one in ([order] if order else DATE_ORDERS)]
     complete = [[o - r[0] for o in r] for r in readings if len(r) == len(distinct)]
     if not complete:
         raise column.error(days.index(distinct[max(map(len, readings))]), _NOT_A_TIME)
@@ -149,16 +154,22 @@ def _read_days(column: Column, days: list[str], order: str | None) -> dict[str, 
     return dict(zip(distinct, complete[0], strict=True))
 
 
-def _ordinals(days: list[str], order: str) -> list[int]:
+def _nearest_ordinals(days: list[str], order: str) -> list[int]:
+    """Dates with no year, as syslog writes them, get the years that put them closest together."""
+    readings = [_ordinals(days, order, years) for years in _YEARS]
+    return min(readings, key=lambda r: (-len(r), max(r, default=0) - min(r, default=0)))
+
+
+def _ordinals(days: list[str], order: str, years: tuple[int, int]) -> list[int]:
     """Up to the first that is no date in that order."""
     ordinals = []
     with suppress(ValueError, OverflowError):
         for day in days:
-            ordinals.append(_date(day, order).toordinal())
+            ordinals.append(_date(day, order, years).toordinal())
     return ordinals
 
 
-def _date(text: str, order: str) -> date:
+def _date(text: str, order: str, years: tuple[int, int]) -> date:
     numbers = re.findall(r"\d+", text)
     words = re.findall(r"[a-z]{3,}", _WEEKDAY.sub("", text))
     if len(numbers) == 1 and len(numbers[0]) == 8:
@@ -169,7 +180,7 @@ def _date(text: str, order: str) -> date:
     if words:
         parts["m"], order = _MONTHS.index(words[0][:3]) + 1, order.replace("m", "")
         if len(numbers) == 1:
-            numbers, order = [*numbers, "2000"], "dy"  # as syslog writes it, with no year
+            numbers, order = [*numbers, str(years[parts["m"] > 6])], "dy"
     written = dict(zip(order, numbers, strict=True))
     if len(written["y"]) not in (2, 4):
         raise ValueError("not a year")
