@@ -88,3 +88,9 @@ def test_a_files_text_stays_text(cli, write):
 def test_bad_flags(cli, flags, expected):
     ran = cli("trace", flags)
     assert ran.code == 2 and expected in ran.err
+
+
+def test_speeding_conversations_up_points_to_the_rate():
+    [note] = generate("agent", duration_s=60).sped_up(2).sped_up(2).notes
+    assert "--rate" in note
+    assert not generate("rag", duration_s=60).sped_up(4).notes

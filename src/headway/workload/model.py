@@ -18,6 +18,10 @@ KEY_SPACE = 0x9E3779B97F
 # A conversation has no times until it is replayed. Where some are needed before that, an answer
 # is taken to come at this pace.
 NOMINAL_TPOT_S = 0.03
+_UNEVEN = (
+    "--speedup changes when conversations start, and not their pauses, so the load is uneven and "
+    "does not scale with it. For a level load, change --rate instead."
+)
 
 
 class Prefix(Sequence[int]):
@@ -103,7 +107,10 @@ class Workload(Struct, frozen=True):
             raise InputError(f"The speedup is {factor:g}. Give a number above 0.")
         if factor == 1:
             return self
-        return self._restarted(self.conversations, 0.0, factor)
+        workload = self._restarted(self.conversations, 0.0, factor)
+        if self.format == "generated" and self.requests > len(self.conversations):
+            return structs.replace(workload, notes=tuple(dict.fromkeys((*self.notes, _UNEVEN))))
+        return workload
 
     def excerpt(self, skip_s: float, duration_s: float = math.inf) -> "Workload":
         """The conversations that arrive in the `duration_s` that follow the first `skip_s`."""
