@@ -15,6 +15,7 @@ _ESCAPE_BYTES = len(r"\u0000")
 _HEAD_BYTES = _HEAD_CHARACTERS * _ESCAPE_BYTES
 _TAIL_BYTES = _TAIL_CHARACTERS * _ESCAPE_BYTES
 _MAX_WORDS = 64
+_MAX_UNSPACED = 128  # characters of a script with no spaces, which say about as much
 _STEM = 5  # letters, which serves in place of a stemmer for each language
 _MARKS = (punctuation + "\n\t").encode()
 _TO_SPACES = bytes.maketrans(_MARKS, b" " * len(_MARKS))
@@ -50,6 +51,8 @@ class Features(NamedTuple):
 
 def read_features(message: bytes, prompt_bytes: int, turns: int) -> Features:
     text, characters = _ends(message)
+    if len(text) > _MAX_UNSPACED and text.count(" ") < len(text) // 20 and not text.isascii():
+        text = f"{text[: _MAX_UNSPACED * 5 // 8]} {text[-_MAX_UNSPACED * 3 // 8 :]}"
     plain = text.lower()
     is_ascii = plain.isascii()
     if not is_ascii:
