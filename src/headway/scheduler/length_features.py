@@ -9,13 +9,13 @@ from typing import NamedTuple
 from headway.scheduler.length_cues import CUES, NUMBERS, UNITS
 
 # People ask at the start or the end of a message, and paste in between.
-_HEAD_CHARACTERS = 200
-_TAIL_CHARACTERS = 120
+_HEAD_CHARACTERS = 120
+_TAIL_CHARACTERS = 80
 _ESCAPE_BYTES = len(r"\u0000")
 _HEAD_BYTES = _HEAD_CHARACTERS * _ESCAPE_BYTES
 _TAIL_BYTES = _TAIL_CHARACTERS * _ESCAPE_BYTES
-_MAX_WORDS = 64
-_MAX_UNSPACED = 128  # characters of a script with no spaces, which say about as much
+_MAX_WORDS = 40
+_MAX_UNSPACED = 96  # characters of a script with no spaces, which say about as much
 _STEM = 5  # letters, which serves in place of a stemmer for each language
 _MARKS = (punctuation + "\n\t").encode()
 _TO_SPACES = bytes.maketrans(_MARKS, b" " * len(_MARKS))
