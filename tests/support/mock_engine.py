@@ -15,7 +15,7 @@ import re
 import subprocess
 import sys
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,8 +54,19 @@ def event(fields):
     return b"data: %b\n\n" % msgspec.json.encode(fields)
 
 
+# SGLang's bootstrap rooms, where a prefill and a decode engine of this process meet.
+_ROOMS = defaultdict(lambda: asyncio.Barrier(2))
+
+
 class MockEngine:
-    def __init__(self, models=("m",), kind="vllm", key=None, gap_s=0.0, keeps_requests=True):
+    def __init__(
+        self, models=("m",), kind="vllm", key=None, gap_s=0.0, keeps_requests=True, role="both"
+    ):
+        self.role = role
+        self.has_connector = True  # as vLLM: it answers `do_remote_decode` with a ticket
+        self.issued = []  # the ids of those tickets
+        self.redeemed = []  # and of those that it was sent
+        self.pages = {}  # JSON, by the path of a GET
         self.models = list(models)
         self.adapters = []
         self.kind = kind
@@ -128,6 +139,12 @@ class MockEngine:
         if path == "/detokenize":
             known = list(self._vocabulary)
             return web.json_response({"prompt": " ".join(known[n] for n in body["tokens"])})
+        if (ticket := body.get("kv_transfer_params", {})).get("do_remote_prefill"):
+            self.redeemed.append(ticket["remote_request_id"])
+            if body.get("max_tokens", 0) > 4096:
+                return web.Response(status=400)
+        if self._meets_partner and "bootstrap_room" not in body:
+            return web.Response(status=400)
         script = self.always or Script()
         if "X-Request-Id" in request.headers:  # Headway's own probes carry none
             self.seen.append(Seen(request.path_qs, request.headers, raw))
@@ -141,13 +158,26 @@ class MockEngine:
         finally:
             self.running -= 1
 
+    @property
+    def _meets_partner(self):
+        return self.kind == "sglang" and self.role != "both"
+
+    async def _meet_partner(self, body):
+        if self._meets_partner:
+            await _ROOMS[body["bootstrap_port"], body["bootstrap_room"]].wait()
+
     def _describe(self, path):
+        if path in self.pages:
+            return web.json_response(self.pages[path])
+        if path == "/server_info" and self._meets_partner:
+            mode = {"disaggregation_mode": self.role, "disaggregation_bootstrap_port": self.port}
+            return web.json_response(mode)
         if path == "/v1/models":
             card = {"object": "model", "created": 0, "owned_by": self.kind, "max_model_len": 4096}
             data = [{"id": name, "root": self.root, **card} for name in self.models]
             data += [{"id": name, "parent": self.models[0], **card} for name in self.adapters]
             return web.json_response({"object": "list", "data": data})
-        if path in ("/health", "/ready"):
+        if path in ("/health", "/ready", "/health_generate"):
             return web.Response()
         if path == "/version" and self.kind == "vllm":
             return web.json_response({"version": "0.35.0"})
@@ -199,6 +229,13 @@ class MockEngine:
             return await self._stream(
                 request, body, script, head, range(first, first + count), usage
             )
+        await self._meet_partner(body)
+        if body.get("kv_transfer_params", {}).get("do_remote_decode") and self.has_connector:
+            self.issued.append(head["id"])
+            head["kv_transfer_params"] = {
+                "do_remote_prefill": True,
+                "remote_request_id": head["id"],
+            }
         text = words(first, first + count)
         part = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
         choices = [{"index": 0, **part, "finish_reason": "length"}]
@@ -217,6 +254,7 @@ class MockEngine:
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
+        await self._meet_partner(body)
         if is_chat:
             await response.write(chunk("", role="assistant"))
         for position, number in enumerate(numbers):

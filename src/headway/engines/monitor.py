@@ -135,6 +135,8 @@ class Monitor:
             raise
         if pool.backends:
             _check_serves(pool, info)
+        if pool.role != "both":
+            _check_role(pool, info)
         if info != known:
             self._doubted |= info.is_assumed
             self._observer.described(self._client, info)
@@ -202,6 +204,10 @@ class Monitor:
 
     async def _probe(self, info: EngineInfo) -> None:
         """One token, or one embedding from a model that does not generate."""
+        splitting = info.dialect.splitting
+        if self._observer.pool.role != "both" and splitting and splitting.probe_path:
+            (await self._client.call(splitting.probe_path, timeout_s=None)).checked()
+            return
         known = {*info.models, *info.adapters}
         model = self._doubted_model if self._doubted_model in known else next(iter(info.models), "")
         asks: dict[str, dict[str, object]] = {
@@ -261,6 +267,17 @@ def base_model(pool: Pool, info: EngineInfo) -> str | None:
             return name
     listed = set(info.models.values())
     return listed.pop() if len(listed) == 1 and (pool.model or pool.served_as) else None
+
+
+def _check_role(pool: Pool, info: EngineInfo) -> None:
+    if info.dialect.splitting is None:
+        raise EngineError(
+            f"its pool's role is {pool.role}, and it is not vLLM or SGLang; set the role to both"
+        )
+    if info.role not in (None, pool.role):
+        raise EngineError(
+            f"it was not started as a {pool.role} engine, which is its pool's role; change either"
+        )
 
 
 def _check_serves(pool: Pool, info: EngineInfo) -> None:

@@ -18,6 +18,7 @@ from headway.gateway.member import Link, Member
 from headway.gateway.problems import AttemptError, Problem, engine_refusal
 from headway.gateway.records import Outcome, Record, milliseconds
 from headway.gateway.roster import Roster
+from headway.gateway.split import Split
 from headway.gateway.streams import ChunkStream, EventStream, TypedStream
 from headway.gateway.upstream import Reply
 from headway.gateway.usage import read_usage
@@ -50,7 +51,8 @@ _read_answer = msgspec.json.Decoder(_Answer).decode
 
 
 class Exchange:
-    member: Member | None = None
+    member: Member | None = None  # the one at work, or the last that was
+    _link: Link
     usage = Usage()
     first_token_at: float | None = None
     _verdict: Dispatch | Reject | None = None
@@ -121,12 +123,12 @@ class Exchange:
             if isinstance(verdict, Reject):
                 raise self._refusal(verdict, failure)
             self.member = member = self._roster.members[verdict.replica.name]
-            link = member.link
-            assert link
+            assert member.link
+            self._link = link = member.link
             self._record.replicas.append(member.name)
             request = self._request
             if request.attempt and request.blocks.keys:
-                hit_tokens = request.input_tokens - request.attempt.answering.uncached_tokens
+                hit_tokens = request.input_tokens - request.attempt.reservations[0].uncached_tokens
                 member.meters.hit_rate["index"].add(hit_tokens, request.input_tokens)
             result = "cancelled"
             self._attempting = task = asyncio.current_task()
@@ -150,8 +152,8 @@ class Exchange:
                 return response
             finally:
                 self._attempting = None
-                member.meters.attempts[result] += 1
-            if (salvaged := self._after_failure(failure, member, link)) is not None:
+                self.member.meters.attempts[result] += 1
+            if (salvaged := self._after_failure(failure, self.member, self._link)) is not None:
                 return salvaged
 
     def _refusal(self, verdict: Reject, failure: AttemptError | None) -> Problem:
@@ -223,27 +225,39 @@ class Exchange:
         # Engines name their work by this, so it must be unique, which a client's own may not be.
         is_ours = self._request.attempts == 1 and "X-Request-Id" not in http.headers
         work_id = self._record.request_id if is_ours else str(uuid.uuid4())
-        reply = await link.upstream.send(
-            http.method.encode(),
-            target.encode(errors="ignore"),
-            b"%bX-Request-Id: %b\r\n" % (headers, work_id.encode()),
-            body,
-            connect_s,
-        )
+        headers = b"%bX-Request-Id: %b\r\n" % (headers, work_id.encode())
+        path, split, reply = target.encode(errors="ignore"), None, None
         try:
+            if member.replica.spec.role == "prefill":
+                split = Split(self._roster, self._request, call, self._hand_over)
+                reply = await split.send(path, headers, body)
+            else:
+                method = http.method.encode()
+                reply = await link.upstream.send(method, path, headers, body, connect_s)
             is_stream = reply.headers.get(b"content-type", b"").startswith(b"text/event-stream")
             if is_stream and reply.status == 200:
                 response = await self._relay_stream(reply, dialect, strips_usage)
             else:
                 response = await self._relay_whole(reply)
         except BaseException:
-            reply.close()
+            if reply:
+                reply.close()
             raise
         finally:
+            if split:
+                split.close()
             if self._outlet:
                 self._outlet.draw_from(None)
         reply.release()
         return response
+
+    def _hand_over(self, decoder: Member, link: Link) -> None:
+        assert self.member
+        self.member.meters.attempts["completed"] += 1
+        self.member, self._link, decoder.last_model = decoder, link, self._call.model
+        self._record.replicas.append(decoder.name)
+        if self._outlet is None:
+            self._headers["X-Headway-Replica"] = decoder.name
 
     async def _relay_stream(
         self, reply: Reply, dialect: Dialect, strips_usage: bool

@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from headway.engines.dialects.base import EMBEDDINGS, RESPONSES
+from headway.engines.dialects.base import EMBEDDINGS, RESPONSES, SEVERAL_CHOICES
 from headway.errors import quote, suggest
 from headway.gateway.calls import Call, parse_call
 from headway.gateway.exchange import Exchange
@@ -55,9 +55,16 @@ class Inference:
         call = parse_call(route, visit.body, visit.caller)
         model = self._model(call.model)
         if route not in model.routes:
-            message = f"The engine that serves {quote(call.model)} has no {route}."
-            raise Problem(404, "unsupported_route", message)
+            raise _unsupported(call, model)
         needs = {route}
+        if call.choices > 1:
+            if SEVERAL_CHOICES not in model.routes:
+                message = (
+                    f"The engine that serves {quote(call.model)} takes one prompt and gives one "
+                    "choice when prefill is split from decode. Send a request for each."
+                )
+                raise Problem(400, "invalid_request", message, param="n")
+            needs.add(SEVERAL_CHOICES)
         if call.previous_response_id is not None:
             needs.add(self._holder(call.previous_response_id, visit.caller, call.model)[0].trait)
         return self._exchange(visit, call, model, needs)
@@ -65,9 +72,12 @@ class Inference:
     async def count_tokens(self, visit: Visit, route: str) -> web.StreamResponse:
         """It computes no prefix, so it must not teach the index that one is cached."""
         call = parse_call(route, visit.body, visit.caller)
+        model = self._model(call.model)
+        if route not in model.routes:
+            raise _unsupported(call, model)
         plain = Call(route, call.model, call.body, max_output_tokens=1)
         plain.field_names, plain.edits = call.field_names, call.edits
-        return await self._exchange(visit, plain, self._model(call.model), {route})
+        return await self._exchange(visit, plain, model, {route})
 
     async def stored_response(self, visit: Visit, response_id: str) -> web.StreamResponse:
         """Fetches, cancels or deletes a response, on the replica that holds it."""
@@ -195,3 +205,10 @@ class Inference:
                 )
             )
             self._metrics.goal[pool.name, met] += 1
+
+
+def _unsupported(call: Call, model: Model) -> Problem:
+    is_split = any(member.pool.role != "both" for member in model.members)
+    when = " when prefill is split from decode" if is_split else ""
+    message = f"The engine that serves {quote(call.model)} has no {call.route}{when}."
+    return Problem(404, "unsupported_route", message)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headway.config import Address, Backend, Pool, read_key
 from headway.engines import EngineClient, EngineInfo, Monitor, Supervisor, trust_for
-from headway.engines.dialects.base import ALL_ROUTES
+from headway.engines.dialects.base import ALL_ROUTES, SEVERAL_CHOICES
 from headway.engines.launcher import public_name
 from headway.engines.monitor import base_model
 from headway.errors import HeadwayError
@@ -34,15 +34,14 @@ class Recipe:
     @classmethod
     def launched(cls, pool: Pool) -> Recipe:
         engine = (pool.engine, pool.engine_command, repr(sorted(pool.engine_args.items())))
-        return cls(
-            (pool.name, pool.model, pool.served_as, *engine, pool.gpu, pool.tp, pool.precision)
-        )
+        hardware = (pool.gpu, pool.tp, pool.precision)
+        return cls((pool.name, pool.model, pool.served_as, pool.role, *engine, *hardware))
 
     @classmethod
     def attached(cls, pool: Pool, backend: Backend) -> Recipe:
         owner = backend if backend.api_key_env or backend.api_key_file else pool
         return cls(
-            (pool.name, pool.model, pool.served_as, pool.engine, pool.ca_file),
+            (pool.name, pool.model, pool.served_as, pool.role, pool.engine, pool.ca_file),
             backend.url,
             read_key(owner.api_key_env, owner.api_key_file),
             trust_for(backend.url, pool.ca_file),
@@ -77,6 +76,7 @@ class Member:
         self._dispatcher = roster.dispatcher
         self._scheduler = roster.dispatcher.scheduler
         self._is_crash_looping = self._is_stopping = False
+        self._warnings: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         expected = (pool.served_as or pool.model) if pool.backends else public_name(pool)
         # What clients may ask for, and the engine's own name for each.
@@ -114,6 +114,11 @@ class Member:
         if monitor := self.supervisor.monitor if self.supervisor else self._monitor:
             monitor.doubt(self.names.get(self.last_model))
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self._roster.say(f"Warning: {self.name}: {message}")
+
     @property
     def restarts(self) -> int:
         return self.supervisor.restarts if self.supervisor else 0
@@ -141,15 +146,20 @@ class Member:
         assert pool.timeouts
         spec = ReplicaSpec(
             models=frozenset(self.names),
-            traits=ALL_ROUTES | {self.trait},
+            traits=ALL_ROUTES | {SEVERAL_CHOICES, self.trait},
+            role=pool.role,
             timeouts=pool.timeouts,
             restarts=self.recipe.address is None and not self._is_crash_looping,
         )
         if link:
-            info = link.info
+            info, splitting = link.info, link.info.dialect.splitting
+            takes, can_prefill = info.dialect.routes | {SEVERAL_CHOICES}, True
+            if pool.role != "both" and splitting and not splitting.serves_plain_requests:
+                takes, can_prefill = splitting.routes, False
             spec = replace(
                 spec,
-                traits=info.dialect.routes | {self.trait, link.weights_trait or self.trait},
+                traits=takes | {self.trait, link.weights_trait or self.trait},
+                can_prefill=can_prefill,
                 slots=info.slots or spec.slots,
                 cache_tokens=info.kv_tokens or spec.cache_tokens,
                 load_s=info.load_s,
@@ -180,7 +190,9 @@ class Member:
             upstream = Upstream(client.address, client.key, client.trust)
             if old:
                 old.upstream.close()
-        alike = (self.recipe.identity, info.dialect.name, info.weights)
+        # An answer is resumed within its pool, or within the pools that share KV caches.
+        group = self.recipe.identity if self.pool.role == "both" else "split"
+        alike = (group, info.dialect.name, info.weights)
         self.link = Link(client, info, upstream, f"weights:{alike}" if info.weights else None)
         self.names = self._names(info)
         self._publish()

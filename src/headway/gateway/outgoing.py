@@ -31,7 +31,7 @@ _STEERING_PREFIXES = (b"x-override-", b"x-sgl", b"x-headway-")
 _as_line = b"%b: %b\r\n".__mod__
 _name_of = itemgetter(0)
 Headers = Collection[tuple[bytes, bytes]]
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def forwarded_headers(headers: Headers, connection: str) -> bytes:
@@ -72,7 +72,7 @@ def body_for(call: Call, dialect: Dialect, engine_model: str) -> bytes:
         edits["stream_options"] = call.usage_options
     for name, engine_name in dialect.field_names.items():
         if name in call.field_names and engine_name not in call.field_names:
-            edits[engine_name] = _FIELDS.decode(call.body)[name]
+            edits[engine_name] = fields_of(call.body)[name]
     return _edited(call, edits) if edits else call.body
 
 
@@ -82,7 +82,7 @@ def _edited(call: Call, edits: Mapping[str, Any]) -> bytes:
         end = call.body.rindex(b"}")
         added = msgspec.json.encode(edits)[1:-1]
         return b"".join((memoryview(call.body)[:end], b",", added, call.body[end:]))
-    fields = _FIELDS.decode(call.body) | dict(edits)
+    fields = fields_of(call.body) | dict(edits)
     return msgspec.json.encode(
         {name: value for name, value in fields.items() if value is not UNSET}
     )

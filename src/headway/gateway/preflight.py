@@ -15,6 +15,7 @@ from headway.errors import InputError
 from headway.gateway.access import Access
 from headway.gateway.listener import cannot_listen, server_tls
 from headway.gateway.log import is_writable
+from headway.gateway.pairing import check_pairs
 from headway.gateway.recording import check_recording
 from headway.gateway.roster import wanted_replicas
 
@@ -56,7 +57,7 @@ def check(fleet: Fleet) -> Report:
         partial(server_tls, fleet.gateway),
         partial(_check_places, fleet.gateway),
         *(
-            partial(wanted_replicas, replace(fleet, pools=(pool,)), launcher)
+            partial(wanted_replicas, replace(fleet, pools=(replace(pool, role="both"),)), launcher)
             for pool in fleet.pools
         ),
         partial(wanted_replicas, fleet, launcher),
@@ -88,12 +89,8 @@ def _check_places(settings: Gateway) -> None:
 def check_servable(fleet: Fleet) -> list[str]:
     """Raises for what no machine could serve. Returns warnings."""
     warnings = []
+    check_pairs(fleet.pools, lambda pool: pool.engine)
     for pool in fleet.pools:
-        if pool.role != "both":
-            raise InputError(
-                f"Pool {pool.name!r} has role {pool.role}, and this Headway does not split "
-                "prefill from decode. Set role: both."
-            )
         if pool.launch_count:
             check_pool(pool)
         if pool.replicas and pool.replicas.min != pool.replicas.max:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from headway.engines import Dialect, EngineError, client
+from headway.engines import Dialect, EngineError
 from headway.engines.dialects.base import COMPLETIONS
 from headway.engines.tokens import written_tokens
 from headway.gateway.calls import Call
@@ -154,7 +154,7 @@ async def plan_continuation(
         if body.get("max_tokens", 0) == 0 and dialect.default_completion_tokens:
             body["max_tokens"] = dialect.default_completion_tokens
     continued = _extended(body, text, stream.is_chat, dialect)
-    post = partial(_post, upstream, connect_s)
+    post = partial(upstream.post, connect_s)
     try:
         before = await dialect.tokenize(post, body)
         after = await dialect.tokenize(post, continued)
@@ -190,18 +190,6 @@ async def plan_continuation(
     rest = None if is_over else msgspec.json.encode(continued)
     by_completion = stream.is_chat and route == COMPLETIONS
     return Continuation(rest, stream.envelope, len(before), added, produced, overlap, by_completion)
-
-
-async def _post(upstream: Upstream, connect_s: float, path: str, body: Any) -> client.Reply:
-    """Over the relay's connections, since a replica's death brings hundreds of these at once."""
-    reply = await upstream.send(b"POST", path.encode(), b"", msgspec.json.encode(body), connect_s)
-    try:
-        answer = await reply.read_up_to(client.MAX_REPLY_BYTES)
-    except BaseException:
-        reply.close()
-        raise
-    reply.release()
-    return client.Reply(path, reply.status, answer)
 
 
 def _extended(body: dict[str, Any], text: str, is_chat: bool, dialect: Dialect) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from headway.engines.launcher import public_name
 from headway.errors import HeadwayError, InputError, suggest
 from headway.gateway.dispatcher import Dispatcher
 from headway.gateway.member import Member, Recipe
+from headway.gateway.pairing import check_pairs
 from headway.scheduler import Event, Replica, State, StateChanged, TokenEstimator
 from headway.scheduler.pace import Pace
 
@@ -43,6 +44,9 @@ def refuse_own_address(url: Address, settings: Gateway) -> None:
 def wanted_replicas(fleet: Fleet, launcher: LocalLauncher) -> Wanted:
     """Does everything that can fail, so that a bad file changes nothing."""
     launcher.check_room((pool, pool.launch_count) for pool in fleet.pools if pool.launch_count)
+    check_pairs(
+        fleet.pools, lambda pool: pool.engine if pool.backends else launcher.plan(pool).dialect.name
+    )
     wanted: Wanted = []
     for listed in fleet.pools:
         pool = replace(
@@ -128,7 +132,7 @@ class Roster:
                 raise InputError(f"Pool {pool.name!r} has {backend.url} already.")
             refuse_own_address(backend.url, self.listening)
             if not pool.backends:
-                blank = Pool(pool.name, pool.model, public_name(pool), slo=pool.slo)
+                blank = Pool(pool.name, pool.model, public_name(pool), pool.role, slo=pool.slo)
                 pool = replace(blank, backends=(backend,), timeouts=pool.timeouts)
             recipe = Recipe.attached(pool, backend)
         member = self._enrol(pool, recipe)

@@ -10,10 +10,13 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable
+from typing import Any
 
 import httptools
+import msgspec
 
 from headway.config import Address
+from headway.engines import client
 from headway.gateway.listener import write_soon
 from headway.gateway.problems import AttemptError
 from headway.scheduler import Fault
@@ -60,6 +63,16 @@ class Upstream:
                 reused = False
             else:
                 return reply
+
+    async def post(self, connect_s: float, path: str, body: Any) -> client.Reply:
+        """For Headway's own calls that come as often as clients' do."""
+        reply = await self.send(b"POST", path.encode(), b"", msgspec.json.encode(body), connect_s)
+        return client.Reply(path, reply.status, await reply.read_whole(client.MAX_REPLY_BYTES))
+
+    async def prepare(self, connect_s: float) -> None:
+        """Connects if need be, so that a `send` straight after this writes at once."""
+        if not self._idle:
+            self.keep(await self._connect(connect_s))
 
     async def _connect(self, connect_s: float) -> _Connection:
         try:
@@ -196,6 +209,20 @@ class Reply:
         while len(body) <= most_bytes and (data := await self.read()):
             body += data
         return bytes(body)
+
+    async def read_whole(self, most_bytes: int) -> bytes:
+        """As `read_up_to`, and then it is done with the connection."""
+        try:
+            body = await self.read_up_to(most_bytes)
+        except BaseException:
+            self.close()
+            raise
+        self.release()
+        return body
+
+    async def wait_for_body(self) -> None:
+        while not self._unread and not self.has_ended:
+            await self.news()
 
     async def pump(self, consume: Callable[[bytes], bool | None]) -> None:
         """Hands the rest of the body to `consume`, until it ends or `consume` returns true."""

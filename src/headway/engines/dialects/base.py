@@ -13,6 +13,7 @@ import msgspec
 
 from headway.config import Pool
 from headway.engines.client import EngineClient, Post
+from headway.engines.dialects.splitting import Splitting
 from headway.scheduler import Load
 
 CHAT = "/v1/chat/completions"
@@ -21,6 +22,8 @@ EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 ALL_ROUTES = frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES})
+# A trait like the routes: it takes a request for several choices or prompts.
+SEVERAL_CHOICES = "several choices"
 
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -66,6 +69,8 @@ class EngineInfo:
     # Whether Headway may call it for its own purposes while it is answering a client.
     tolerates_probes: bool = True
     is_assumed: bool = False  # it lists no models, so only an answer shows that it is an engine
+    role: str | None = None  # if it tells: "both", "prefill" or "decode"
+    handover_port: int | None = None  # where decode replicas meet it, if requests must say
 
 
 class Scrape(NamedTuple):
@@ -85,6 +90,7 @@ class Launch(NamedTuple):
     private_dir: Path
     has_gpu: bool
     threads: int | None  # its share of the CPU, where replicas must share
+    handover_port: int | None = None  # its own, for finding its partners in a split pool
 
 
 class Command(NamedTuple):
@@ -134,6 +140,7 @@ class Dialect:
     # Request fields that it knows under another name.
     field_names: ClassVar[Mapping[str, str]] = {}
     launching: ClassVar[Launching | None] = None
+    splitting: ClassVar[Splitting | None] = None
 
     # For resuming: the fields that make it continue the last message, and its own limit on a
     # completion that names none.

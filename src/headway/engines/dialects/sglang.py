@@ -1,6 +1,7 @@
 """SGLang. Written from its source at 1.0.1; it needs a GPU, and has not been run."""
 
 import json
+import secrets
 from dataclasses import replace
 
 import msgspec
@@ -8,14 +9,36 @@ import msgspec
 from headway.config.fleet import PRECISIONS
 from headway.engines.client import EngineClient
 from headway.engines.dialects import base
+from headway.engines.dialects.splitting import Fields, Splitting
+
+_ROLES = {"null": "both", "prefill": "prefill", "decode": "decode"}
+_DEFAULT_BOOTSTRAP_PORT = 8998
 
 
 class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+
+
+class _BothAtOnce(Splitting):
+    """The two replicas meet in a numbered room at the prefill replica's bootstrap server."""
+
+    routes = frozenset({base.CHAT, base.COMPLETIONS})  # its others drop the ticket
+    serves_plain_requests = False
+    probe_path = "/health_generate"  # it fakes the transfer
+
+    def advance_ticket(self, host: str, port: int | None) -> Fields:
+        return {
+            "bootstrap_host": f"[{host}]" if ":" in host else host,
+            "bootstrap_port": port or _DEFAULT_BOOTSTRAP_PORT,
+            "bootstrap_room": secrets.randbits(63),
+        }
 
 
 class SGLang(base.Dialect):
     name = "sglang"
+    splitting = _BothAtOnce()
     health_path = "/ready"  # its /health generates a token and takes a second
     scrape_every_s = 1.0
     launching = base.Launching(
@@ -31,8 +54,13 @@ class SGLang(base.Dialect):
 
     async def describe(self, client: EngineClient, listing: base.Listing) -> base.EngineInfo:
         info = await super().describe(client, listing)
-        server = await client.optional("/server_info", _ServerInfo)
-        return replace(info, kv_tokens=server.max_total_num_tokens if server else None)
+        server = await client.optional("/server_info", _ServerInfo) or _ServerInfo()
+        return replace(
+            info,
+            kv_tokens=server.max_total_num_tokens,
+            role=_ROLES.get(server.disaggregation_mode or ""),
+            handover_port=server.disaggregation_bootstrap_port,
+        )
 
     def read_metrics(self, text: str) -> base.Scrape | None:
         # generation_tokens_total moves only when a request ends; this one moves every step.
@@ -44,13 +72,15 @@ class SGLang(base.Dialect):
     def command(self, launch: base.Launch) -> base.Command:
         pool = launch.pool
         # It reads no key from the environment, and other users can read a command line.
-        secrets = launch.private_dir / "secrets.yaml"
-        secrets.write_text(json.dumps({"api-key": launch.key}))
+        key_file = launch.private_dir / "secrets.yaml"
+        key_file.write_text(json.dumps({"api-key": launch.key}))
         defaults = {
             "dtype": base.TORCH_DTYPES.get(pool.precision or ""),
             "quantization": "fp8" if pool.precision == "fp8" else None,
             "enable-metrics": True,
             "enable-cache-report": True,
+            "disaggregation-mode": None if pool.role == "both" else pool.role,
+            "disaggregation-bootstrap-port": launch.handover_port,
         }
         fixed = {
             "model-path": launch.model,
@@ -63,7 +93,7 @@ class SGLang(base.Dialect):
                 "endpoint": f"ipc://{launch.private_dir}/kv",
                 "topic": "kv",
             },
-            "config": str(secrets),
+            "config": str(key_file),
         }
         flags = self.launching.flags(defaults, {**pool.engine_args, **fixed})
         return base.Command(["serve", *flags], {"SGLANG_HOST_IP": "127.0.0.1"})

@@ -10,6 +10,7 @@ import msgspec
 from headway.config.fleet import PRECISIONS
 from headway.engines.client import EngineClient, Post
 from headway.engines.dialects import base
+from headway.engines.dialects.splitting import Fields, Splitting, value_of
 
 # The fields of a request that shape its prompt.
 _PROMPT_FIELDS = (
@@ -32,8 +33,49 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
+class _Prefilled(msgspec.Struct):
+    kv_transfer_params: dict[str, msgspec.Raw] | None = None
+
+
+class _OneAfterTheOther(Splitting):
+    """The prefill replica answers with where the blocks are, and holds them until they are read."""
+
+    # A response is stored where it was made, and may take several turns with its tools.
+    routes = frozenset({base.CHAT, base.COMPLETIONS, base.MESSAGES})
+    serves_plain_requests = True
+
+    def can_split(self, request: Fields) -> bool:
+        """A ticket is good for one sequence, and brings no log-probabilities of the prompt."""
+        return value_of(request, "prompt_logprobs") is None and not any(
+            value_of(request, name) for name in ("use_beam_search", "echo")
+        )
+
+    def prefill_request(self, request: Fields) -> Fields:
+        asked = {**super().prefill_request(request), "max_tokens": 1}
+        for name in ("max_completion_tokens", "min_tokens"):
+            asked.pop(name, None)
+        return asked | _transfer(request, {"do_remote_decode": True, "do_remote_prefill": False})
+
+    def issued_ticket(self, request: Fields, answer: bytes) -> Fields | None:
+        try:
+            issued = msgspec.json.decode(answer, type=_Prefilled).kv_transfer_params
+        except (ValueError, RecursionError):
+            return None
+        return _transfer(request, issued) if issued else None
+
+    async def release(self, post: Post, model: str, ticket: Fields) -> None:
+        """It has no route for this, but tells the prefill replica when it refuses a request."""
+        await post(base.COMPLETIONS, {"model": model, "prompt": "-", "max_tokens": 2**31, **ticket})
+
+
+def _transfer(request: Fields, parameters: Fields) -> dict[str, Any]:
+    """A client's own were removed, so any that are there are a resumed answer's exact tokens."""
+    return {"kv_transfer_params": {**(value_of(request, "kv_transfer_params") or {}), **parameters}}
+
+
 class VLLM(base.Dialect):
     name = "vllm"
+    splitting = _OneAfterTheOther()
     scrape_every_s = 1.0
     # The first without the second is a 400.
     continuation_fields: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
@@ -97,7 +139,7 @@ class VLLM(base.Dialect):
 
     def command(self, launch: base.Launch) -> base.Command:
         pool = launch.pool
-        defaults = {
+        defaults: dict[str, Any] = {
             "dtype": base.TORCH_DTYPES.get(pool.precision or ""),
             "quantization": "fp8" if pool.precision == "fp8" else None,
             "enable-prompt-tokens-details": True,
@@ -121,5 +163,14 @@ class VLLM(base.Dialect):
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
         }
+        if pool.role != "both":
+            defaults["kv-transfer-config"] = {
+                "kv_connector": "NixlConnector",
+                "kv_role": "kv_producer" if pool.role == "prefill" else "kv_consumer",
+                # So that a prefill replica's death fails no request that it has handed over.
+                "kv_load_failure_policy": "recompute",
+            }
+            environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
+            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(launch.handover_port)
         flags = self.launching.flags(defaults, {**pool.engine_args, **fixed})
         return base.Command(["serve", launch.model, *flags], environment)
