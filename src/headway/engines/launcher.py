@@ -39,6 +39,7 @@ class Running(NamedTuple):
     process: EngineProcess
     address: Address
     key: str | None
+    handover_port: int | None = None
 
 
 class LocalLauncher:
@@ -128,6 +129,7 @@ class LocalLauncher:
             private_dir=private_dir,
             has_gpu=bool(gpus),
             threads=None if gpus else _share_of_cores(self._replica_count),
+            handover_port=None if pool.role == "both" else self._free_port(),
         )
         command = plan.dialect.command(launch)
         process = await EngineProcess.start(
@@ -137,11 +139,11 @@ class LocalLauncher:
             private_dir,
         )
         key = launch.key if command.takes_key else None
-        return Running(process, Address("127.0.0.1", launch.port), key)
+        return Running(process, Address("127.0.0.1", launch.port), key, launch.handover_port)
 
     async def stop(self, running: Running) -> None:
         await running.process.stop()
-        self._ports.discard(running.address.port)
+        self._ports -= {running.address.port, running.handover_port}
 
     def _environment(self, launch: base.Launch, gpus: list[Gpu]) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if k not in self._secret_variables}
