@@ -162,6 +162,13 @@ async def test_a_failure_of_either_leg_is_its_own_and_is_retried(split, kind):
         assert fleet.attempts(pool, result) == 1
         await fleet.settled()
 
+    in_stream = Script(body=b'data: {"error":{"message":"full","code":503}}\n\n')
+    in_stream.headers["Content-Type"] = "text/event-stream"
+    fleet.next_meets(fleet.decoders, in_stream)
+    assert (await fleet.post(long_chat(stream=True))).text == words(0, 8)
+    assert fleet.attempts("decode", "busy") == 2
+    await fleet.settled()
+
     fleet.next_meets(fleet.prefillers, Script(status=400, body=b'{"error":{"message":"long"}}'))
     refused = await fleet.post(long_chat(stream=True))
     assert (refused.status, refused.error["message"]) == (400, "long")

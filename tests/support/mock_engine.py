@@ -118,6 +118,10 @@ class MockEngine:
         self._released.set()
         self._released = asyncio.Event()
 
+    def tokenize(self, body):
+        vocabulary = self._vocabulary
+        return [vocabulary.setdefault(word, len(vocabulary)) for word in self._tokens(body)]
+
     async def _handle(self, request):
         path = request.path
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -133,9 +137,7 @@ class MockEngine:
             self.release()
             return web.json_response({})
         if path == "/tokenize":
-            vocabulary = self._vocabulary
-            tokens = [vocabulary.setdefault(word, len(vocabulary)) for word in self._tokens(body)]
-            return web.json_response({"tokens": tokens})
+            return web.json_response({"tokens": self.tokenize(body)})
         if path == "/detokenize":
             known = list(self._vocabulary)
             return web.json_response({"prompt": " ".join(known[n] for n in body["tokens"])})

@@ -115,12 +115,15 @@ class Pool:
     ca_file: File | None = None
     max_concurrency: Count | None = None
     cache_tokens: Count | None = None
+    kv_events: Switch = False
     resume: Switch = True
     slo: Slo | None = None
     timeouts: Timeouts | None = None
     expect: Expect | None = None
 
     def __post_init__(self) -> None:
+        if self.kv_events and self.engine not in (None, "vllm", "sglang"):
+            raise ValueError(f"{self.engine} publishes no KV events; remove kv_events")
         if self.backends:
             self._check_attached()
         elif self.model is None:

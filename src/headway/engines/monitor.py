@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from headway.config import Pool
@@ -36,6 +37,7 @@ class Observer(Protocol):
     def happened(self, event: Event, reason: str) -> None: ...
     def hung(self, reason: str) -> None: ...
     def scraped(self, load: Load) -> None: ...
+    def warn_once(self, message: str) -> None: ...
 
 
 class Monitor:
@@ -137,6 +139,14 @@ class Monitor:
             _check_serves(pool, info)
         if pool.role != "both":
             _check_role(pool, info)
+        if pool.kv_events:
+            sources = await info.dialect.event_sources(self._client)
+            info = replace(info, event_sources=sources)
+            if not sources:
+                self._observer.warn_once(
+                    "kv_events is set, and it publishes none. vLLM and SGLang do with "
+                    "--kv-events-config."
+                )
         if info != known:
             self._doubted |= info.is_assumed
             self._observer.described(self._client, info)

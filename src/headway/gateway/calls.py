@@ -187,6 +187,12 @@ def parse_call(route: str, body: bytes, caller: bytes) -> Call:
     )
 
 
+def is_only_text(body: dict[str, Any]) -> bool:
+    contents = [message.get("content") for message in body.get("messages", ())]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return all(isinstance(part, str) or part.get("type") == "text" for part in parts)
+
+
 def _asking_for_usage(options: dict[str, Any] | None) -> msgspec.Raw:
     return _frozen({**options, "include_usage": True}) if options else _ONLY_USAGE
 

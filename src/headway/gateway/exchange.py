@@ -201,6 +201,8 @@ class Exchange:
         call, http, stream = self._call, self._http, self._stream
         dialect, connect_s = link.info.dialect, member.replica.spec.timeouts.connect_s
         member.last_model = call.model
+        if member.evictions:
+            member.evictions.sent(self._request, call)
         body = outgoing.body_for(call, dialect, member.names.get(call.model, call.model))
         target = http.rel_url.raw_path_qs
         strips_usage = call.streamed and outgoing.adds_usage_option(call, dialect)

@@ -19,6 +19,7 @@ from headway.scheduler import Event, Load, Replica, ReplicaSpec
 from headway.scheduler.pace import Pace
 
 if TYPE_CHECKING:
+    from headway.gateway.evictions import Evictions
     from headway.gateway.roster import Roster
 
 
@@ -71,6 +72,8 @@ class Member:
         self.last_model = ""  # the one to probe with, so that Ollama loads no other
         self.trait = f"replica:{name}"
         self.supervisor: Supervisor | None = None
+        self.evictions: Evictions | None = None
+        self._following: asyncio.Task[None] | None = None
         self._monitor: Monitor | None = None
         self._roster = roster
         self._dispatcher = roster.dispatcher
@@ -102,6 +105,9 @@ class Member:
                 self._is_stopping = True
                 self._task.cancel()
             await asyncio.wait([self._task])
+        if self._following:
+            self._following.cancel()
+            await asyncio.wait([self._following])
         if self.link:
             self.link.upstream.close()
 
@@ -195,7 +201,19 @@ class Member:
         alike = (group, info.dialect.name, info.weights)
         self.link = Link(client, info, upstream, f"weights:{alike}" if info.weights else None)
         self.names = self._names(info)
+        if not old or old.client is not client or old.info.event_sources != info.event_sources:
+            self._follow_events(self.link)
         self._publish()
+
+    def _follow_events(self, link: Link) -> None:
+        if self._following:
+            self._following.cancel()
+        self.evictions = self._following = None
+        if link.info.event_sources:
+            from headway.gateway.evictions import Evictions  # it brings in ZeroMQ
+
+            self.evictions = Evictions(self, link, self._scheduler)
+            self._following = self._roster.spawn(self.evictions.run())
 
     def _names(self, info: EngineInfo) -> dict[str, str]:
         pool = self.pool

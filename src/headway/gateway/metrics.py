@@ -56,6 +56,7 @@ class ReplicaMeters:
         self.attempts: Counter[str] = Counter()
         self.tokens = {"input": 0, "cached": 0, "output": 0}
         self.resumes = 0
+        self.corrections = 0
         self.hit_rate = {"engine": Average(), "index": Average()}
         self.completed: list[Record] = []  # not counted yet: it is cheaper in batches
 
@@ -160,6 +161,12 @@ def _replica_families(members: list[Member]) -> Iterator[Metric]:
         "result",
     )
     yield each("counter", "resumes", "Broken streams taken over.", lambda m: {"": m.meters.resumes})
+    yield each(
+        "counter",
+        "prefix_corrections",
+        "Times that an engine's KV events took prefixes out of the index.",
+        lambda m: {"": m.meters.corrections} if m.pool.kv_events else {},
+    )
     yield each(
         "counter", "tokens", "Tokens, as engines report.", lambda m: dict(m.meters.tokens), "kind"
     )

@@ -14,7 +14,7 @@ import msgspec
 from headway.engines import Dialect, EngineError
 from headway.engines.dialects.base import COMPLETIONS
 from headway.engines.tokens import written_tokens
-from headway.gateway.calls import Call
+from headway.gateway.calls import Call, is_only_text
 from headway.gateway.problems import AttemptError, Problem
 from headway.gateway.streams import ChunkStream
 from headway.gateway.upstream import Upstream
@@ -205,10 +205,7 @@ def _extended(body: dict[str, Any], text: str, is_chat: bool, dialect: Dialect) 
 
 def _has_token_per_chunk(body: dict[str, Any]) -> bool:
     """Stop strings make an engine hold text back, and media is more than its tokens."""
-    contents = [message.get("content") for message in body.get("messages", ())]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    is_text = all(isinstance(part, str) or part.get("type") == "text" for part in parts)
-    return is_text and not body.get("stop")
+    return is_only_text(body) and not body.get("stop")
 
 
 def _unspaced(text: str) -> str:

@@ -133,7 +133,9 @@ class Roster:
             refuse_own_address(backend.url, self.listening)
             if not pool.backends:
                 blank = Pool(pool.name, pool.model, public_name(pool), pool.role, slo=pool.slo)
-                pool = replace(blank, backends=(backend,), timeouts=pool.timeouts)
+                pool = replace(
+                    blank, backends=(backend,), timeouts=pool.timeouts, kv_events=pool.kv_events
+                )
             recipe = Recipe.attached(pool, backend)
         member = self._enrol(pool, recipe)
         self.changed()

@@ -136,6 +136,8 @@ class Split:
 
     async def _ask_decoder(self, fields: Fields) -> Reply:
         self._check_decoder()
+        if self._decoder.evictions:
+            self._decoder.evictions.sent(self._request, self._call)
         body = msgspec.json.encode({**fields, "model": self._model_on(self._decoder)})
         return await self._decode_link.upstream.send(
             b"POST", self._target, self._headers, body, _connect_s(self._decoder)

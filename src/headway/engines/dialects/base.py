@@ -43,6 +43,10 @@ class _Text(msgspec.Struct):
     content: str = ""  # llama-server
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
 class Listing(msgspec.Struct):
     data: list[ListedModel] | None  # Ollama lists null when it has no models
 
@@ -52,6 +56,14 @@ class Listing(msgspec.Struct):
 
     def is_owned_by(self, owner: str) -> bool:
         return any(model.owned_by == owner for model in self.models)
+
+
+class EventSource(NamedTuple):
+    """Where one data-parallel rank publishes its KV events, in the engine's own words."""
+
+    rank: int
+    endpoint: str
+    topic: str
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,7 @@ class EngineInfo:
     is_assumed: bool = False  # it lists no models, so only an answer shows that it is an engine
     role: str | None = None  # if it tells: "both", "prefill" or "decode"
     handover_port: int | None = None  # where decode replicas meet it, if requests must say
+    event_sources: tuple[EventSource, ...] = ()  # asked for only if its pool follows them
 
 
 class Scrape(NamedTuple):
@@ -91,6 +104,15 @@ class Launch(NamedTuple):
     has_gpu: bool
     threads: int | None  # its share of the CPU, where replicas must share
     handover_port: int | None = None  # its own, for finding its partners in a split pool
+
+    @property
+    def events_endpoint(self) -> str:
+        """The events hold prompt tokens, and the engines' default is open to the network.
+
+        An engine gives each further rank an endpoint of its own only if the name has "inproc" or
+        "tcp" in it, and otherwise fails to start.
+        """
+        return f"ipc://{self.private_dir}/kv-inproc"
 
 
 class Command(NamedTuple):
@@ -139,6 +161,7 @@ class Dialect:
     gives_one_choice: ClassVar[bool] = False  # whatever `n` is
     # Request fields that it knows under another name.
     field_names: ClassVar[Mapping[str, str]] = {}
+    prompt_fields: ClassVar[tuple[str, ...]] = ()  # those that its /tokenize makes a prompt of
     launching: ClassVar[Launching | None] = None
     splitting: ClassVar[Splitting | None] = None
 
@@ -159,6 +182,9 @@ class Dialect:
             context_tokens=min(lengths, default=None),
         )
 
+    async def event_sources(self, client: EngineClient) -> tuple[EventSource, ...]:
+        return ()
+
     def read_metrics(self, text: str) -> Scrape | None:
         """`None` if the page is not this kind of engine's."""
         return None
@@ -169,7 +195,8 @@ class Dialect:
 
     async def tokenize(self, post: Post, body: Mapping[str, Any]) -> list[int]:
         """The prompt that it would make of a chat or completion request."""
-        raise NotImplementedError
+        asked = {name: body[name] for name in self.prompt_fields if name in body}
+        return (await post("/tokenize", asked)).parsed(_Tokens).tokens
 
     async def tokenize_text(self, post: Post, model: str, text: str) -> list[int]:
         """With special tokens read, and none added."""

@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import replace
+from typing import Annotated
 
 import msgspec
 
@@ -19,6 +20,23 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
+
+
+class _Publishing(msgspec.Struct):
+    kv_events_config: str | None = None  # JSON, as on its command line
+    dp_size: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
+
+
+class _Publisher(msgspec.Struct):
+    publisher: str = "null"
+    endpoint: str = "tcp://*:5557"
+    topic: str = ""
+
+    def endpoint_of(self, rank: int) -> str:
+        head, _, port = self.endpoint.rpartition(":")
+        if port.isdecimal():
+            return f"{head}:{int(port[:6]) + rank}"
+        return f"{self.endpoint}_dp{rank}" if rank else self.endpoint
 
 
 class _BothAtOnce(Splitting):
@@ -41,6 +59,10 @@ class SGLang(base.Dialect):
     splitting = _BothAtOnce()
     health_path = "/ready"  # its /health generates a token and takes a second
     scrape_every_s = 1.0
+    prompt_fields = (
+        *("model", "prompt", "messages", "tools", "tool_choice", "reasoning_effort"),
+        *("continue_final_message", "chat_template_kwargs"),
+    )
     launching = base.Launching(
         program="sglang",
         install="pip install sglang",
@@ -61,6 +83,15 @@ class SGLang(base.Dialect):
             role=_ROLES.get(server.disaggregation_mode or ""),
             handover_port=server.disaggregation_bootstrap_port,
         )
+
+    async def event_sources(self, client: EngineClient) -> tuple[base.EventSource, ...]:
+        server = await client.optional("/server_info", _Publishing) or _Publishing()
+        try:
+            config = msgspec.json.decode(server.kv_events_config or "{}", type=_Publisher)
+        except (ValueError, RecursionError):
+            return ()
+        ranks = range(server.dp_size if config.publisher == "zmq" else 0)
+        return tuple(base.EventSource(n, config.endpoint_of(n), config.topic) for n in ranks)
 
     def read_metrics(self, text: str) -> base.Scrape | None:
         # generation_tokens_total moves only when a request ends; this one moves every step.
@@ -90,7 +121,7 @@ class SGLang(base.Dialect):
             "tp-size": pool.tp,
             "kv-events-config": {
                 "publisher": "zmq",
-                "endpoint": f"ipc://{launch.private_dir}/kv",
+                "endpoint": launch.events_endpoint,
                 "topic": "kv",
             },
             "config": str(key_file),

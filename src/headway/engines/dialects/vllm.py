@@ -29,8 +29,11 @@ _PROMPT_FIELDS = (
 )
 
 
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
+class _Publisher(msgspec.Struct):
+    enable_kv_cache_events: bool = False
+    publisher: str | None = None
+    endpoint: str = ""
+    topic: str = ""
 
 
 class _Prefilled(msgspec.Struct):
@@ -77,6 +80,7 @@ class VLLM(base.Dialect):
     name = "vllm"
     splitting = _OneAfterTheOther()
     scrape_every_s = 1.0
+    prompt_fields = _PROMPT_FIELDS
     # The first without the second is a 400.
     continuation_fields: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
     default_completion_tokens = 16
@@ -106,6 +110,14 @@ class VLLM(base.Dialect):
             weights=f"{roots} {cache.get('cache_dtype')}",
         )
 
+    async def event_sources(self, client: EngineClient) -> tuple[base.EventSource, ...]:
+        ranks = await client.optional("/kv_event_sources", dict[int, _Publisher]) or {}
+        return tuple(
+            base.EventSource(rank, each.endpoint, each.topic)
+            for rank, each in sorted(ranks.items())
+            if each.enable_kv_cache_events and each.publisher == "zmq"
+        )
+
     def read_metrics(self, text: str) -> base.Scrape | None:
         load = base.read_load(
             text,
@@ -120,10 +132,6 @@ class VLLM(base.Dialect):
 
     def continues_last_message(self, body: Mapping[str, Any]) -> bool:
         return body.get("continue_final_message") is True
-
-    async def tokenize(self, post: Post, body: Mapping[str, Any]) -> list[int]:
-        asked = {name: body[name] for name in _PROMPT_FIELDS if name in body}
-        return (await post("/tokenize", asked)).parsed(_Tokens).tokens
 
     async def tokenize_text(self, post: Post, model: str, text: str) -> list[int]:
         asked = {"model": model, "prompt": text, "add_special_tokens": False}
@@ -150,11 +158,10 @@ class VLLM(base.Dialect):
             "port": launch.port,
             "served-model-name": launch.served_as,
             "tensor-parallel-size": pool.tp,
-            # The events hold prompt tokens, and the default endpoint is open to the network.
             "kv-events-config": {
                 "enable_kv_cache_events": True,
                 "publisher": "zmq",
-                "endpoint": f"ipc://{launch.private_dir}/kv",
+                "endpoint": launch.events_endpoint,
                 "topic": "kv",
             },
         }
