@@ -34,7 +34,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     error: str | None = None
     model: str | None = None
     stream: bool = False
-    replicas: list[str] = []  # one for each attempt
+    replicas: list[str] = []  # one for each attempt, or two if it was split
     resumes: int = 0
     queue_ms: float | None = None
     ttft_ms: float | None = None
