@@ -180,7 +180,11 @@ async def test_evictions_reach_the_index(engine, serve, publishers, kind):
     ]
     mock.pages["/kv_event_sources"] = dict(enumerate(configs))
     mock.pages["/server_info"] = {"kv_events_config": json.dumps(configs[0]), "dp_size": 2}
-    gateway = await serve(fleet={"pools": [{"backends": [mock.url], "kv_events": True}]})
+    silent = await engine(["other"], kind)
+    pools = [{"backends": [mock.url, silent.url], "kv_events": True}]
+    gateway = await serve(fleet={"pools": pools})
+    assert (await gateway.post(chat(model="other"))).status == 200
+    await until(lambda: "main-1: kv_events is set, and it publishes none" in gateway.log)
     for socket in publishers.values():
         assert await socket.recv() == b"\1kv"
     socket = list(publishers.values())[1]
@@ -216,13 +220,6 @@ async def test_evictions_reach_the_index(engine, serve, publishers, kind):
     if kind == "vllm":
         await gateway.send("DELETE", "/admin/replicas/main-0")
         assert await socket.recv() == b"\0kv"
-
-
-async def test_an_engine_with_no_events_is_served_with_a_warning(engine, serve):
-    mock = await engine()
-    gateway = await serve(fleet={"pools": [{"backends": [mock.url], "kv_events": True}]})
-    assert (await gateway.post(chat())).status == 200
-    await until(lambda: "kv_events is set, and it publishes none" in gateway.log)
 
 
 def test_kv_events_are_refused_for_an_engine_that_has_none(cli, tmp_path):
