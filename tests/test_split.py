@@ -304,3 +304,12 @@ def test_sglang_is_launched_in_its_mode(tmp_path):
     given = dict(itertools.pairwise(DIALECTS["sglang"].command(launch).arguments))
     assert given["--disaggregation-mode"] == "prefill"
     assert given["--disaggregation-bootstrap-port"] == "10"
+
+
+async def test_a_follow_up_reaches_the_decoder_that_stored_the_response(split):
+    fleet = await split("vllm")
+    first = await fleet.post({"model": "m", "input": next(_prompts)}, "/v1/responses")
+    asked = {"model": "m", "input": next(_prompts), "previous_response_id": first.json["id"]}
+    for _ in range(2):
+        assert (await fleet.post(asked, "/v1/responses")).replica == first.replica
+    assert (await fleet.gateway.get(f"/v1/responses/{first.json['id']}")).status == 200

@@ -13,7 +13,7 @@ from headway.config.values import Parsed
 from headway.units import GIB, MIB
 
 FORMAT_VERSION = 1
-POLICIES = ("auto", "prefix", "least-loaded", "round-robin")
+POLICIES = ("auto", "pack", "prefix", "least-loaded", "round-robin")
 LAUNCHABLE_ENGINES = ("vllm", "sglang", "llamacpp", "transformers")
 ENGINES = (*LAUNCHABLE_ENGINES, "ollama", "trtllm", "openai")
 PRECISIONS = ("bf16", "fp16", "fp32", "fp8", "fp4", "int8", "int4")
@@ -36,6 +36,10 @@ class Slo:
     percentile: Annotated[float, Parsed(values.number(1, 100))] = 99.0
     ttft_per_1k_tokens_s: Seconds | None = None
     tpot_min_tokens: Annotated[int, Parsed(values.whole(0, 10**9))] = 0
+
+    def ttft_limit_s(self, input_tokens: int) -> float | None:
+        allowance_s = (self.ttft_per_1k_tokens_s or 0) * input_tokens / 1000
+        return None if self.ttft_s is None else self.ttft_s + allowance_s
 
     def is_met(self, ttft_s: float, decode_s: float, input_tokens: int, output_tokens: int) -> bool:
         """Whether one answer kept both limits. `decode_s` runs from first token to last."""

@@ -37,6 +37,8 @@ _STREAM_HEADERS = {b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
 _REFUSALS = {
     Refusal.QUEUE_FULL: (429, "The queue for this model is full. Try again shortly."),
     Refusal.QUEUE_TIMEOUT: (429, "No replica had room within the time limit. Try again shortly."),
+    Refusal.RATE_LIMITED: (429, "This key is over its limit of tokens a minute. Slow down."),
+    Refusal.OVERLOADED: (429, "The fleet is too busy to meet this key's goal. Try again shortly."),
     Refusal.NO_REPLICA: (503, "No replica that can take this request is up. Try again shortly."),
     Refusal.ATTEMPTS_USED: (502, "Every attempt at this request failed."),
 }

@@ -1,12 +1,19 @@
 """What the scheduler tells its driver to do."""
 
+from __future__ import annotations
+
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from headway.scheduler.lifecycle import State
 from headway.scheduler.replica import Replica
 from headway.scheduler.request import Request
+
+if TYPE_CHECKING:
+    from headway.scheduler.stages import Choice
 
 
 class Refusal(StrEnum):
@@ -14,6 +21,8 @@ class Refusal(StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     NO_REPLICA = "no_replica"
     ATTEMPTS_USED = "attempts_used"
+    RATE_LIMITED = "rate_limited"  # its tenant is over a limit of tokens a minute
+    OVERLOADED = "overloaded"  # it could not have met its tenant's goal
 
 
 class Dispatch(Struct, frozen=True):
@@ -25,6 +34,10 @@ class Dispatch(Struct, frozen=True):
 
     request: Request
     replica: Replica
+    choice: Choice | None = None  # how it was chosen; see `explaining`
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dispatch) and astuple(self)[:2] == astuple(other)[:2]
 
 
 class Reject(Struct, frozen=True):

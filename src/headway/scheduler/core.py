@@ -1,69 +1,64 @@
 """The scheduler. Each public method is a fact, takes `now`, and returns the actions it causes."""
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from math import exp, inf
 
 from headway.config import Limits
-from headway.scheduler import deadlines
-from headway.scheduler.actions import Abort, Action, Check, Dispatch, Refusal, Reject, StateChanged
-from headway.scheduler.index import PrefixIndex
+from headway.scheduler import deadlines, learning, tenants
+from headway.scheduler.actions import Abort, Action, Check, Refusal, StateChanged
+from headway.scheduler.conversations import MIN_TOKENS
 from headway.scheduler.lifecycle import TRANSITIONS, Event, State
+from headway.scheduler.placement import LOOKAHEAD, Placement
 from headway.scheduler.policies import Policy
-from headway.scheduler.queue import WaitingRoom
-from headway.scheduler.replica import Load, Replica, ReplicaSpec
+from headway.scheduler.replica import RECENT_S, Load, Replica, ReplicaSpec
 from headway.scheduler.request import Attempt, Fault, Request, Reservation, Usage
-from headway.scheduler.stages import Choice
+from headway.scheduler.tenants import Tenant
 
-# When one slot opens, this many waiting requests are offered it. A tick offers it to all.
-_LOOKAHEAD = 32
 _SCRAPE_TRUSTED_S = 5.0
 _ODD_SILENCE_S = 1.0
 _MAX_BUSY_S = 5.0
 # "Busy" is not a failure, but a request that hears it this often is given it as its answer.
 _MAX_BUSY_WAITS = 16
-# Per round of as many dispatches as there are replicas: the last fifty rounds or so count.
-_KEEP_WRITTEN = 0.98
+_OFFER_TO_ALL_S = 1.0
+_REVIEW_S = 1.0
 
 
-class Scheduler:
+class Scheduler(Placement):
     def __init__(self, policy: Policy, limits: Limits) -> None:
-        self.policy = policy
-        self.limits = limits
-        self.replicas: list[Replica] = []
-        self.waiting = WaitingRoom()
-        self.index = PrefixIndex()
-        self._serving: dict[str, list[Replica]] = {}  # by model: those that a request may go to
-        self._decoders: dict[str, list[Replica]] = {}  # and those that follow a prefill replica
-        self._shared_traits: dict[str, frozenset[str]] = {}  # those that all who serve a model have
-        self._sharers: Counter[int] = Counter()  # running requests, by their last cached block
+        super().__init__(policy, limits)
+        self._tenants: dict[Tenant, None] = {}  # those that have sent something lately
         self._arrivals = 0
-        self._dispatches = 0
-        self._actions: list[Action] = []
-        self._changed_at: float | None = None  # set while those who wait have not seen a change
+        self._has_changed = False  # and those who wait have not seen it
+        self._was_predicting = False
+        self._ticked_at = self._offered_at = self._reviewed_at = 0.0
 
     # Facts about requests
 
     def arrived(self, request: Request, now: float) -> list[Action]:
         self._arrivals += 1
         request.number, request.arrived_at = self._arrivals, now
+        if request.tenant and (wait_s := self._charge(request, request.tenant, now)):
+            self._reject(request, Refusal.RATE_LIMITED, now, wait_s)
+            return self._take_actions(now)
+        if self.policy.predicts and (
+            request.input_tokens >= MIN_TOKENS or request.conversation_key is not None
+        ):
+            self._conversations.begin_turn(request, now)
         # Whoever still waits was offered every opening and passed, so this jumps no queue.
         if not self._settle(request, now):
-            line = self.waiting.line(request.model)
-            verdicts = (admit(request, line, self.limits) for admit in self.policy.admit)
-            if refusal := next(filter(None, verdicts), None):
-                self._reject(request, refusal, now)
-            else:
-                self.waiting.enter(request, now)
-        return self._take_actions()
+            self._admit(request, now)
+        return self._take_actions(now)
 
     def first_token(self, request: Request, now: float) -> list[Action]:
-        if request.attempt is not None:
-            reservation = request.attempt.answering
-            reservation.first_token_at = now
-            reservation.replica.end_prefill(reservation)
-            reservation.replica.advance(reservation, 1, now)
-        return []
+        if request.attempt is None:
+            return []
+        reservation = request.attempt.answering
+        replica = reservation.replica
+        replica.begin_answer(reservation, now)
+        if not (self.waiting.lines and self.policy.paces):
+            return []
+        self._fill(replica, now)
+        return self._take_actions(now)
 
     def progressed(self, request: Request, output_tokens: int, now: float) -> list[Action]:
         """The attempt has produced more since the last report, or its reader is holding it up."""
@@ -85,13 +80,19 @@ class Scheduler:
         """A prefill replica has handed the prompt over, and the answering one is sent the rest."""
         assert request.attempt is not None
         prefill, decode = request.attempt.reservations
-        prefill.first_token_at = prefill.replica.alive_at = now
+        prefill.replica.begin_answer(prefill, now)
         prefill.replica.learn(prefill, usage, now)
+        if prefill.watch:
+            learning.learn(prefill, prefill.watch, usage, now)
         self._give_back(prefill)
         request.attempt = Attempt((decode,), answering=decode)
         decode.replica.take_over(decode, now)
+        if self.policy.predicts:
+            learning.watch(decode, now)
+        if decode.replica.spec.can_prefill:
+            self.index.insert(decode.replica, request.blocks, request.input_tokens)
         self._fill(prefill.replica, now)
-        return self._take_actions()
+        return self._take_actions(now)
 
     def finished(self, request: Request, usage: Usage, now: float) -> list[Action]:
         if request.attempt is not None:
@@ -99,6 +100,10 @@ class Scheduler:
             reservation.replica.learn(reservation, usage, now)
             reservation.replica.alive_at = now
             reservation.replica.busy_until = 0.0
+            if reservation.watch or request.expected_output_tokens:
+                self._learn(reservation, usage, now)
+            if request.tenant:
+                request.tenant.settle(request.input_tokens, reservation.output_tokens, usage)
         return self.closed(request, now)
 
     def closed(self, request: Request, now: float) -> list[Action]:
@@ -109,9 +114,11 @@ class Scheduler:
             # Clients that give up before the deadline would otherwise hide a hang for ever.
             self._forget_unread_prompt(working)
             self._actions.append(Check(working.replica))
+        if request.conversation:
+            self._conversations.end_turn(request, now)
         for reservation in self._release(request):
             self._fill(reservation.replica, now)
-        return self._take_actions()
+        return self._take_actions(now)
 
     def failed(
         self, request: Request, fault: Fault, now: float, *, retry: bool, retry_after_s: float = 1.0
@@ -127,10 +134,12 @@ class Scheduler:
         if retry and request.failures >= self.limits.attempts:
             self._reject(request, Refusal.ATTEMPTS_USED, now)
         elif retry and not self._settle(request, now):
-            self.waiting.enter(request, now)
+            self._wait(request, now)
+        elif not retry and request.conversation:
+            self._conversations.end_turn(request, now)
         for reservation in released:
             self._fill(reservation.replica, now)
-        return self._take_actions()
+        return self._take_actions(now)
 
     # Facts about replicas
 
@@ -143,22 +152,22 @@ class Scheduler:
         assert not replica.reservations, "drain a replica before removing it"
         self.replicas.remove(replica)
         self.index.remove_replica(replica)
-        self._fleet_changed(now)
-        return self._take_actions()
+        self._fleet_changed()
+        return self._take_actions(now)
 
     def described(self, replica: Replica, spec: ReplicaSpec, now: float) -> list[Action]:
         replica.spec, replica.calm_until = spec, 0.0
-        self._fleet_changed(now)
-        return self._take_actions()
+        self._fleet_changed()
+        return self._take_actions(now)
 
     def happened(self, replica: Replica, event: Event, reason: str, now: float) -> list[Action]:
         self._transition(replica, event, reason, now)
-        return self._take_actions()
+        return self._take_actions(now)
 
     def hung(self, replica: Replica, reason: str, now: float) -> list[Action]:
         """It will not finish what it holds: it is frozen, asleep or past its deadline."""
         self._give_up_on(replica, reason, now)
-        return self._take_actions()
+        return self._take_actions(now)
 
     def scraped(self, replica: Replica, load: Load, now: float) -> list[Action]:
         replica.take_scrape(load, now)
@@ -172,82 +181,73 @@ class Scheduler:
             self.index.forget(replica, keys)
 
     def tick(self, now: float) -> list[Action]:
+        elapsed_s, self._ticked_at = max(0.0, now - self._ticked_at), now
         for replica in self.replicas:
             if now - replica.scraped_at > _SCRAPE_TRUSTED_S:
                 replica.foreign_requests = 0  # stale is not saturated
             if now >= replica.calm_until and len(replica.reservations) > replica.standby:
                 self._watch(replica, now)
-        for request in list(self.waiting) if self.waiting.lines else ():
+        if self.policy.predicts:
+            keep = exp(-elapsed_s / RECENT_S)
+            for replica in self.replicas:
+                replica.recent_work *= keep
+        if now - self._reviewed_at >= _REVIEW_S:
+            self._review_speeds(now)
+        if self._tenants:
+            tenants.review(self._tenants, elapsed_s, now)
+        if self.waiting.lines:
+            self._review_queue(now)
+        return self._take_actions(now)
+
+    # Learning
+
+    def _learn(self, reservation: Reservation, usage: Usage, now: float) -> None:
+        request = reservation.request
+        if reservation.watch:
+            learning.learn(reservation, reservation.watch, usage, now)
+        if usage.output_tokens:
+            lengths = request.tenant.lengths if request.tenant else self._lengths
+            each = usage.output_tokens // request.choices
+            lengths.learn(request.length_guess, request.input_tokens, each)
+
+    def _review_speeds(self, now: float) -> None:
+        self._reviewed_at = now
+        if self.policy.predicts or self._was_predicting:  # a reload may change the policy
+            self._was_predicting = self.policy.predicts
+            learning.review(self.replicas, self.policy.paces)
+            self._conversations.review(len(self.replicas), now)
+
+    # The queue
+
+    def _charge(self, request: Request, tenant: Tenant, now: float) -> float:
+        """Returns how long the tenant must wait, if it is over its limit."""
+        self._tenants[tenant] = None
+        tenant.seen_at = now
+        if not (wait_s := tenant.over_limit_for_s(now)):
+            tenant.inputs.tokens += request.input_tokens
+        return wait_s
+
+    def _review_queue(self, now: float) -> None:
+        for request in list(self.waiting):
             assert request.queued_at is not None
             if request.waited_s + now - request.queued_at > self.limits.queue_time_s:
                 self._reject(request, Refusal.QUEUE_TIMEOUT, now)
+            elif request.tenant and self._is_too_late(request, now):
+                request.tenant.shed_at = now
+                self._reject(request, Refusal.OVERLOADED, now)
+        most: int | None = LOOKAHEAD
+        if now - self._offered_at >= _OFFER_TO_ALL_S:
+            self._offered_at, most = now, None
         for model in list(self.waiting.lines):
-            self._offer([model], self._serving.get(model, []), None, now)
-        return self._take_actions()
+            self._sort(model, now)
+            self._offer([model], self._serving.get(model, []), most, now)
 
-    # Placing
-
-    def _settle(self, request: Request, now: float) -> bool:
-        """Dispatches the request, or rejects it if waiting is hopeless. False is "not yet"."""
-        candidates = self._serving.get(request.model, [])
-        if candidates and (request.failed_on or request.needs - self._shared_traits[request.model]):
-            candidates = [replica for replica in candidates if _may_take(replica, request)]
-        decoders = []
-        if request.model in self._decoders:
-            decoders = [r for r in self._decoders[request.model] if _may_take(r, request)]
-            if not any(replica.has_room(now) for replica in decoders):
-                unsplit = [replica for replica in candidates if replica.spec.role == "both"]
-                if decoders and candidates and not unsplit:
-                    return False
-                candidates = unsplit
-        if candidates:
-            return self._place(request, candidates, decoders, now)
-        if any(_may_take_later(replica, request) for replica in self.replicas):
+    def _is_too_late(self, request: Request, now: float) -> bool:
+        """It has waited out its goal behind other work, and not for a replica to start."""
+        limit_s = request.ttft_limit_s
+        if not limit_s or request.attempts or request.model not in self._serving:
             return False
-        self._reject(request, Refusal.NO_REPLICA, now)
-        return True
-
-    def _place(
-        self, request: Request, candidates: list[Replica], decoders: list[Replica], now: float
-    ) -> bool:
-        keys = request.blocks.keys
-        cached = self.index.match(keys) if keys else {}
-        sharers = self._sharers.get(keys[next(reversed(cached.values())) - 1], 0) if cached else 0
-        choice = Choice(request, now, cached, sharers, self._may_wait(request, now))
-        replica = decoder = self.policy.choose(choice, candidates)
-        if replica and replica.spec.role == "prefill":
-            decoder = self.policy.choose(Choice(request, now, {}, 0, False), decoders)
-        if replica is None or decoder is None:
-            return False
-
-        if request.queued_at is not None:
-            self.waiting.leave(request, now)
-        depth = cached.get(replica, 0)
-        reservation = replica.reserve(request, depth, now)
-        if decoder is replica:
-            request.attempt = Attempt((reservation,), reservation)
-        else:
-            answering = decoder.reserve(request, 0, now)
-            request.attempt = Attempt((reservation, answering), answering)
-        request.attempts += 1
-        if depth:
-            self._sharers[keys[depth - 1]] += 1
-        if keys:
-            self.index.insert(replica, request.blocks, request.input_tokens, depth)
-        self._dispatches += 1
-        replica.turn = decoder.turn = self._dispatches
-        if not self._dispatches % len(self.replicas):
-            for each in self.replicas:
-                each.written_tokens *= _KEEP_WRITTEN
-        self._actions.append(Dispatch(request, replica))
-        return True
-
-    def _may_wait(self, request: Request, now: float) -> bool:
-        """Whether it can pass up an opening with no risk of being refused for that."""
-        line = self.waiting.lines.get(request.model, ())
-        if request.queued_at is None and len(line) >= self.limits.queue:
-            return False
-        return now - request.arrived_at < self.limits.queue_time_s / 2
+        return now - request.arrived_at > limit_s
 
     def _fill(self, replica: Replica, now: float) -> None:
         """Follows a release: hands the room on, or ends a drain."""
@@ -255,49 +255,7 @@ class Scheduler:
             self._transition(replica, Event.EMPTIED, replica.reason, now)
         elif self.waiting.lines and replica.is_serving:
             models = [model for model in self.waiting.lines if model in replica.spec.models]
-            self._offer(models, [replica], _LOOKAHEAD, now)
-
-    def _offer(self, models: list[str], among: list[Replica], most: int | None, now: float) -> None:
-        if any(replica.has_room(now) for replica in among):
-            in_order = self.policy.order(self.waiting.for_models(models), now)
-            for request in list(islice(in_order, most)):
-                if self._settle(request, now) and not any(r.has_room(now) for r in among):
-                    return
-
-    def _release(self, request: Request) -> tuple[Reservation, ...]:
-        attempt, request.attempt = request.attempt, None
-        if attempt is None:
-            return ()
-        for reservation in attempt.reservations:
-            self._give_back(reservation)
-        return attempt.reservations
-
-    def _give_back(self, reservation: Reservation) -> None:
-        reservation.replica.release(reservation)
-        if reservation.cached_blocks:
-            key = reservation.request.blocks.keys[reservation.cached_blocks - 1]
-            self._sharers[key] -= 1
-            if not self._sharers[key]:
-                self._sharers.pop(key)
-
-    def _forget_unread_prompt(self, reservation: Reservation) -> None:
-        if reservation.first_token_at is None:
-            new_keys = reservation.request.blocks.keys[reservation.cached_blocks :]
-            self.index.forget(reservation.replica, new_keys)
-
-    def _reject(self, request: Request, refusal: Refusal, now: float) -> None:
-        self.waiting.leave(request, now)
-        self._actions.append(Reject(request, refusal, self._retry_after_s(request.model)))
-
-    def _retry_after_s(self, model: str) -> float:
-        """About the time in which a quarter of the line will have moved on."""
-        finishes_per_s = sum(
-            len(replica.reservations) / request_s
-            for replica in self._serving.get(model, [])
-            if (request_s := replica.pace.request_s.value)
-        )
-        wait_s = len(self.waiting.line(model)) / 4 / finishes_per_s if finishes_per_s else 0.0
-        return min(60.0, max(1.0, wait_s))
+            self._offer(models, [replica], LOOKAHEAD, now)
 
     # Judging replicas
 
@@ -350,55 +308,24 @@ class Scheduler:
             self.index.clear(replica)
             replica.written_tokens = 0.0
         self._actions.append(StateChanged(replica, before, after))
-        self._fleet_changed(now)
+        self._fleet_changed()
         if after is State.DRAINING:
             self._fill(replica, now)
 
-    def _fleet_changed(self, now: float) -> None:
-        self._serving, self._decoders = {}, {}
-        for replica in sorted(self.replicas, key=lambda replica: replica.spec.role != "decode"):
-            for model in replica.spec.models if replica.is_serving else ():
-                if replica.spec.role == "decode":
-                    self._decoders.setdefault(model, []).append(replica)
-                elif replica.spec.role == "both" or model in self._decoders:
-                    self._serving.setdefault(model, []).append(replica)
-        self._shared_traits = {
-            model: frozenset.intersection(*(replica.spec.traits for replica in replicas))
-            for model, replicas in self._serving.items()
-        }
-        self._changed_at = now
+    def _fleet_changed(self) -> None:
+        self._list_candidates()
+        self._reviewed_at = -inf
+        self._has_changed = True
 
-    def _take_actions(self) -> list[Action]:
+    def _take_actions(self, now: float) -> list[Action]:
         # Those who wait are placed last, lest they go to a replica that the same fact takes down.
-        if (now := self._changed_at) is not None:
-            self._changed_at = None
-            for request in list(self.policy.order(self.waiting, now)):
+        if self._has_changed:
+            self._has_changed = False
+            for model in list(self.waiting.lines):
+                self._sort(model, now)
+            for request in list(self.waiting):
                 self._settle(request, now)
+        if self._followers:
+            self._send_followers(now)
         actions, self._actions = self._actions, []
         return actions
-
-    def check_integrity(self) -> None:
-        """Every count equals the sum over the reservations that are held."""
-        self.index.check_integrity()
-        for replica in self.replicas:
-            replica.check_integrity()
-        assert dict(self._sharers) == Counter(
-            held.request.blocks.keys[held.cached_blocks - 1]
-            for replica in self.replicas
-            for held in replica.reservations
-            if held.cached_blocks
-        )
-        assert all(r.attempt is None and r.queued_at is not None for r in self.waiting)
-
-
-def _may_take(replica: Replica, request: Request) -> bool:
-    """A replica that failed a request gets it again only once it has recovered."""
-    return (
-        request.needs <= replica.spec.traits
-        and request.failed_on.get(replica) != replica.recoveries
-    )
-
-
-def _may_take_later(replica: Replica, request: Request) -> bool:
-    spec = replica.spec
-    return replica.is_expected and request.model in spec.models and request.needs <= spec.traits

@@ -11,6 +11,7 @@ from headway.scheduler.replica import Replica
 # An entry costs about 200 bytes, so the index stays under about 7 MB a replica and 100 MB in all.
 MAX_BLOCKS_PER_REPLICA = 32_768
 MAX_BLOCKS = 524_288
+_LEAP = 16
 _DIGITS_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
@@ -50,8 +51,14 @@ class PrefixIndex:
         depths: dict[Replica, int] = {}
         holders = self._holders
         remaining = holders.get(keys[0], 0) if keys else 0
-        for depth, key in enumerate(keys):
-            deeper = remaining & holders.get(key, 0)
+        depth = -1
+        while (depth := depth + 1) < len(keys):
+            # A replica that holds a block holds those before it, so a long run is passed in leaps.
+            while depth + _LEAP < len(keys) and (
+                remaining & holders.get(keys[depth + _LEAP], 0) == remaining != 0
+            ):
+                depth += _LEAP
+            deeper = remaining & holders.get(keys[depth], 0)
             if deeper != remaining:
                 self._record(depths, remaining ^ deeper, depth)
                 remaining = deeper

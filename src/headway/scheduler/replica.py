@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
-from headway.config import Timeouts
+from headway.config import Slo, Timeouts
+from headway.scheduler.forecast import (
+    SEQUENCE_TOKENS,
+    STEPS_AHEAD,
+    TYPICAL_SPEED,
+    Forecast,
+    Speed,
+    prefill_work,
+)
 from headway.scheduler.lifecycle import State
 from headway.scheduler.pace import Pace
 from headway.scheduler.request import Request, Reservation, Usage
@@ -13,6 +22,22 @@ from headway.scheduler.request import Request, Reservation, Usage
 DEFAULT_CACHE_TOKENS = 1_000_000
 # A shorter prompt's time to first token is mostly overhead, and says little about prefill speed.
 _MIN_PREFILL_SAMPLE_TOKENS = 128
+RECENT_S = 4.0  # over which the share of its time that goes to prefill is taken
+
+
+class Shape(NamedTuple):
+    """A range of requests. Their output is the length that is expected."""
+
+    min_input_tokens: float = 0
+    max_input_tokens: float = inf
+    min_output_tokens: float = 0
+    max_output_tokens: float = inf
+
+    def matches(self, input_tokens: float, output_tokens: float) -> bool:
+        return (
+            self.min_input_tokens <= input_tokens <= self.max_input_tokens
+            and self.min_output_tokens <= output_tokens <= self.max_output_tokens
+        )
 
 
 @dataclass(frozen=True)
@@ -24,11 +49,17 @@ class ReplicaSpec:
     can_prefill: bool = True
     slots: int = 1024
     cache_tokens: int = DEFAULT_CACHE_TOKENS
+    context_tokens: float = inf  # the longest prompt and answer that it takes
     timeouts: Timeouts = field(default_factory=Timeouts)
     # The engine may first have to load the model, as Ollama does.
     load_s: float = 0.0
     # A supervisor is expected to bring it back, so requests wait for it rather than fail.
     restarts: bool = False
+    suits: Shape | None = None  # the requests that it is preferred for, and kept for
+    slo: Slo | None = None
+    speed: Speed | None = None  # from the step model, where the model and the GPU are known
+    # It takes more requests than it may run, and does not say how many it runs.
+    may_be_serial: bool = False
 
 
 class Load(NamedTuple):
@@ -52,9 +83,20 @@ class Replica:
     recoveries: int = 0
     bit: int = 0  # its place in the prefix index
     pace: Pace = field(default_factory=Pace)
+    forecast: Forecast = field(default_factory=Forecast)
+    speed: Speed = TYPICAL_SPEED  # what decisions go by: the forecast as of the last review
+    is_predictable: bool = False
+    watched_at: float = -inf
 
     reservations: dict[Reservation, None] = field(default_factory=dict)  # oldest first
     prefill_tokens: int = 0  # owed: uncached input of requests with no first token yet
+    owed_work: int = 0  # the same, weighted by attention
+    unstarted: int = 0  # the number of those requests
+    most_owed_work: float = inf  # past this, requests wait in the gateway
+    prefilling_since: float = 0.0  # when it began on the oldest of them
+    done_work: int = 0
+    recent_work: float = 0.0  # sent to it: a sum that decays over `RECENT_S`
+    kept_tokens: int = 0  # of the conversations that are expected back in a moment
     context_tokens: int = 0  # held: input and output of all its requests
     pooled_tokens: int = 0  # of that output: reported for all its answers, and not yet for any one
     standby: int = 0  # reservations that wait for another replica's prefill
@@ -86,16 +128,22 @@ class Replica:
         # A "busy" is believed only while we have work there whose end would make room.
         return not running or (running < self.spec.slots and now >= self.busy_until)
 
-    def reserve(self, request: Request, cached_blocks: int, now: float) -> Reservation:
-        uncached = request.input_tokens
+    def is_open(self, now: float) -> bool:
+        """It has room, and would soon start on another prompt."""
+        return self.owed_work < self.most_owed_work and self.has_room(now)
+
+    def reserve(
+        self, request: Request, cached_blocks: int, now: float, standby: bool = False
+    ) -> Reservation:
+        uncached = 0 if standby else request.input_tokens
         if cached_blocks:
             uncached = round(uncached * (1 - request.blocks.share(cached_blocks)))
-        standby = self.spec.role == "decode"
-        if standby:
-            uncached = 0
+        work = prefill_work(request.input_tokens, uncached)
         reservation = Reservation(
-            request, self, cached_blocks, uncached, self.prefill_tokens, now, now
+            request, self, cached_blocks, uncached, work, self.prefill_tokens, now, now
         )
+        if not self.unstarted:
+            self.prefilling_since = now
         if len(self.reservations) == self.standby:
             self.alive_at = now
         if standby:
@@ -105,6 +153,9 @@ class Replica:
             self.calm_until = 0.0  # the end of its prefill is told by the clock
         self.reservations[reservation] = None
         self.prefill_tokens += uncached
+        self.owed_work += work
+        self.recent_work += work
+        self.unstarted += 1
         self.written_tokens += uncached
         self.context_tokens += request.input_tokens
         if len(self.reservations) > self.peak_since_scrape:
@@ -123,6 +174,16 @@ class Replica:
         if reservation.prefilling:
             reservation.prefilling = False
             self.prefill_tokens -= reservation.uncached_tokens
+            self.owed_work -= reservation.work
+            self.done_work += reservation.work
+            self.unstarted -= 1
+
+    def begin_answer(self, reservation: Reservation, now: float) -> None:
+        reservation.first_token_at = self.prefilling_since = now
+        self.end_prefill(reservation)
+        self.advance(reservation, 1, now)
+        if watch := reservation.watch:
+            watch.load_at_answer, watch.done_work = self.batch_load, self.done_work
 
     def advance(self, reservation: Reservation, output_tokens: int, now: float) -> None:
         self.context_tokens += output_tokens - reservation.output_tokens
@@ -165,6 +226,36 @@ class Replica:
             own.prefill_s_per_token.add(waited_s, tokens)
             pool.prefill_s_per_token.add(waited_s, tokens)
 
+    # The forecast
+
+    @property
+    def batch_load(self) -> int:
+        return self.context_tokens + SEQUENCE_TOKENS * len(self.reservations)
+
+    @property
+    def step_s(self) -> float:
+        """A step of all its requests, with no prefill."""
+        return self.speed.step_s + self.speed.context_s * self.batch_load
+
+    @property
+    def prefilling_share(self) -> float:
+        """Of its time, lately. It is above 1 when prompts come faster than it reads them."""
+        return self.recent_work * self.speed.prefill_s / RECENT_S
+
+    @property
+    def tpot_s(self) -> float:
+        """The gap between an answer's tokens, if prompts keep coming as they have lately."""
+        prefilling = self.prefilling_share
+        return self.step_s / (1 - prefilling if prefilling < 0.9 else 0.09 / prefilling)
+
+    def backlog_s(self, now: float) -> float:
+        """The prefill that it has yet to do. What is overdue may be stuck, and still counts."""
+        if not self.owed_work:
+            return 0.0
+        owed_s = self.owed_work * self.speed.prefill_s
+        spent_s = now - self.prefilling_since - STEPS_AHEAD * self.speed.step_s
+        return abs(owed_s - spent_s) if spent_s > 0.0 else owed_s
+
     @property
     def prefill_s_per_token(self) -> float | None:
         return self.pace.prefill_s_per_token.value or self.pool_pace.prefill_s_per_token.value
@@ -185,6 +276,8 @@ class Replica:
     def check_integrity(self) -> None:
         held = self.reservations
         assert self.prefill_tokens == sum(r.uncached_tokens for r in held if r.prefilling)
+        assert self.owed_work == sum(r.work for r in held if r.prefilling)
+        assert self.unstarted == sum(r.prefilling for r in held)
         told = sum(r.request.input_tokens + r.output_tokens for r in held)
         assert self.context_tokens == told + self.pooled_tokens
         assert self.standby == sum(r.standby for r in held)

@@ -10,7 +10,9 @@ from msgspec import Struct
 from headway.prefix import NO_BLOCKS, Blocks
 
 if TYPE_CHECKING:
+    from headway.scheduler.conversations import Conversation
     from headway.scheduler.replica import Replica
+    from headway.scheduler.tenants import Tenant
 
 
 class Fault(StrEnum):
@@ -41,6 +43,10 @@ class Request(Struct, eq=False):
     quiet: bool = False
     # Only a replica that has all these traits can take it.
     needs: frozenset[str] = frozenset()
+    choices: int = 1  # answers that it asks for
+    tenant: Tenant | None = None
+    conversation_key: int | None = None  # from the client's own name for its conversation
+    length_guess: float | None = None  # see `lengths.guess_log_tokens`
 
     # The rest is the scheduler's to write.
     number: int = 0  # order of arrival
@@ -52,10 +58,31 @@ class Request(Struct, eq=False):
     failures: int = 0
     # Each replica that failed it, with that replica's `recoveries` at the time.
     failed_on: dict[Replica, int] = {}
+    conversation: Conversation | None = None
+    place_in_task: int = 1  # among its conversation's open requests, when it came
+    expected_output_tokens: float = 0.0  # worked out only where it is needed
+    cached_share: float = 0.0  # while it waits: the most that any replica was last seen to hold
+    nodes: tuple[int, ...] = ()  # its places in the prefix tree of those who wait
+    held_until: float = 0.0  # a filter has asked that it be offered no opening before this
+
+    @property
+    def ttft_limit_s(self) -> float | None:
+        """By its tenant's goal."""
+        goal = self.tenant.terms.slo if self.tenant else None
+        return goal.ttft_limit_s(self.input_tokens) if goal else None
 
     @property
     def is_open(self) -> bool:
         return self.attempt is not None or self.queued_at is not None
+
+
+class Watch(Struct, gc=False):
+    """A replica's state as a request passed through it, for its forecast to learn from."""
+
+    backlog_work: float
+    load: int
+    done_work: int
+    load_at_answer: int = 0
 
 
 class Reservation(Struct, eq=False):
@@ -65,6 +92,7 @@ class Reservation(Struct, eq=False):
     replica: Replica
     cached_blocks: int
     uncached_tokens: int
+    work: int  # those tokens, weighted by their attention
     backlog_tokens: int  # prefill that the replica still owed when this was made
     made_at: float
     heard_at: float
@@ -73,6 +101,7 @@ class Reservation(Struct, eq=False):
     output_tokens: int = 0
     aborted: bool = False
     standby: bool = False  # it is to decode a prompt that another replica has yet to hand over
+    watch: Watch | None = None
 
 
 class Attempt(Struct, frozen=True):

@@ -3,10 +3,11 @@
 A stage sees the whole candidate set and changes nothing.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,11 +20,15 @@ from headway.scheduler.request import Request
 # Recomputing a prefix also takes a slot, stalls the answers beside it and evicts another prefix,
 # so it is worth waiting this many times its own duration. In simulation 4 and 8 do alike.
 _PATIENCE = 4
+# For this share of the queue's time limit a request may pass up openings, and others may pass it.
+PATIENT_SHARE = 0.75
 _WRITTEN_TOKENS = attrgetter("written_tokens")
 _STATE = attrgetter("state")
 _SUSPECT = State.SUSPECT  # looking up an enum's member is slow
 _SHORTLIST_WARMEST = 4
 _SHORTLIST_OTHERS = 12
+# About what a token of context costs an answer on a GPU, so that every score is in seconds.
+_TOKEN_S = 2.0**-19
 _GOLDEN_RATIO = 0.6180339887  # its multiples cover a circle evenly, in step with no traffic pattern
 
 
@@ -34,12 +39,20 @@ class Choice(Struct, frozen=True):
     now: float
     cached_blocks: dict[Replica, int]  # fewest first; absent is none
     # Running requests whose cached prefix ends where this one's longest match does.
-    sharers: int
-    may_wait: bool  # the queue has the room and the time for it to pass up an opening
+    sharers: int = 0
+    patience_s: float = 0.0  # how long the queue still lets it pass up openings
+    is_thrashing: bool = False  # conversations are evicting one another
+    is_prefilled: bool = False  # the choice is of a replica to decode what another will prefill
+    # The candidates, then each stage that narrowed or scored them, with what it returned.
+    trail: list[tuple[Any, Sequence[Any]]] = []
 
     def cached_tokens(self, replica: Replica) -> float:
         request = self.request
         return request.input_tokens * request.blocks.share(self.cached_blocks.get(replica, 0))
+
+    def is_warm(self, replica: Replica) -> bool:
+        """It holds most of the prompt."""
+        return self.request.blocks.share(self.cached_blocks.get(replica, 0)) > 0.5
 
     def warmest(self, candidates: list[Replica], most: int) -> list[Replica]:
         """The candidates that hold the most of the prompt, best first."""
@@ -47,22 +60,29 @@ class Choice(Struct, frozen=True):
         return list(islice(holders, most))
 
 
-# May a request that cannot start at once join those that wait for its model?
-Admit = Callable[[Request, Sequence[Request], Limits], Refusal | None]
-# The waiting requests, given oldest first, in the order to offer them a replica.
-Order = Callable[[Iterable[Request], float], Iterable[Request]]
+class Line(Struct, frozen=True):
+    """What is known of those who wait for one model."""
+
+    waiting: dict[Request, None]  # in their present order
+    replicas: list[Replica]
+    limits: Limits
+    now: float
+    cluster_size: Callable[[Request], int]
+
+
+class TurnedAway(Struct, frozen=True):
+    request: Request
+    refusal: Refusal
+
+
+# For a request that cannot start at once: who, if anyone, is refused. It may be one who waits.
+Admit = Callable[[Request, Line], TurnedAway | None]
+# The waiting requests in the order to offer them a replica. The first stage gets the oldest first.
+Order = Callable[[list[Request], Line], list[Request]]
 # The candidates that remain. None remaining means "not yet".
 Filter = Callable[[Choice, list[Replica]], list[Replica]]
 # A cost for each candidate. The lowest sum wins, and a tie goes to the least recently chosen.
 Score = Callable[[Choice, list[Replica]], Sequence[float]]
-
-
-def bounded_queue(_: Request, waiting: Sequence[Request], limits: Limits) -> Refusal | None:
-    return Refusal.QUEUE_FULL if len(waiting) >= limits.queue else None
-
-
-def first_come(waiting: Iterable[Request], _now: float) -> Iterable[Request]:
-    return waiting
 
 
 def trusted(_: Choice, candidates: list[Replica]) -> list[Replica]:
@@ -76,6 +96,8 @@ def with_room(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     """Those that can start it now, and of them, those that have not just said "busy"."""
     now = choice.now
     free = [r for r in candidates if len(r.reservations) < r.spec.slots and now >= r.busy_until]
+    if len(free) == len(candidates):
+        return candidates
     return free or [replica for replica in candidates if replica.has_room(now)]
 
 
@@ -85,7 +107,7 @@ def worth_waiting_for_cache(choice: Choice, candidates: list[Replica]) -> list[R
     The wait is bounded by a multiple of the prefill that it hopes to save. A prefix that several
     requests share is not waited for: it should be copied.
     """
-    if not choice.may_wait or choice.sharers > 1:
+    if choice.patience_s <= 0 or choice.sharers > 1:
         return candidates
     now, request = choice.now, choice.request
     warmest = next(filter(candidates.__contains__, reversed(choice.cached_blocks)), None)
@@ -120,7 +142,7 @@ def requests_in_flight(_: Choice, candidates: list[Replica]) -> list[float]:
 
 @dataclass(frozen=True)
 class TokenWork:
-    """Load, less the prefill that a replica's cache saves, in tokens of context held.
+    """Load, less the prefill that a replica's cache saves, weighed in tokens of context held.
 
     The weights were chosen with `python -m benchmarks.routing --tuning`.
     """
@@ -142,10 +164,10 @@ class TokenWork:
         tokens, share = request.input_tokens, request.blocks.share
         shares = [share(cached_blocks.get(replica, 0)) for replica in candidates]
         new_tokens = tokens * (1 - max(shares))
-        reward = self.saved_prefill * tokens * _worth_of_home(choice.sharers, candidates)
+        reward = self.saved_prefill * tokens * worth_of_home(choice, candidates)
         per_request = self.per_request + self.stall * new_tokens
         per_written = self.crowding * new_tokens / max(1.0, *map(_WRITTEN_TOKENS, candidates))
-        return [
+        loads = [
             replica.context_tokens
             + self.queued_prefill * replica.prefill_tokens
             + per_request * len(replica.reservations)
@@ -155,16 +177,17 @@ class TokenWork:
             - reward * cached**2
             for replica, cached in zip(candidates, shares, strict=True)
         ]
+        return [_TOKEN_S * load for load in loads]
 
 
-def _worth_of_home(sharers: int, candidates: list[Replica]) -> float:
+def worth_of_home(choice: Choice, candidates: list[Replica]) -> float:
     """How much of a cache hit's saving counts, from 0 to 1.
 
     Copying a prefix is paid once and then serves all who share it, so the more that do, the less
     its home is worth. A few sharers among many requests are chance, not popularity. A conversation
     has none, and stays put under uneven load.
     """
-    if not sharers:
+    if not (sharers := choice.sharers):
         return 1.0
     mean_requests = sum([len(replica.reservations) for replica in candidates]) / len(candidates)
     return 1 / (1 + sharers**2 / (1 + mean_requests)) ** 2

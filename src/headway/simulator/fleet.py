@@ -1,8 +1,8 @@
 """Drives the gateway's scheduler and the engines behind it with events, on a virtual clock.
 
 The scheduler is told what the gateway would tell it, when the gateway would: arrivals, first and
-last tokens, progress at each tick and a scrape each second. Output lengths and what the engines
-have cached stay on this side.
+last tokens, progress at each tick and a scrape each second or so. Output lengths and what the
+engines have cached stay on this side.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from math import floor, inf
 from typing import Any
 
 from headway.perf.startup import cold_start_s
-from headway.prefix import NO_BLOCKS
 from headway.scheduler import (
     Abort,
     Action,
@@ -141,6 +140,8 @@ class _Replay:
         conversation, turn = place
         call, now = conversation[turn], self._now
         request = Request(MODEL, call.input_tokens or 1, self._workload.blocks(call))
+        if self._scenario.describe:
+            self._scenario.describe(call, request)
         self._flights[request] = _Flight(conversation, turn, request, call.output_tokens or 1)
         self._actions += self._scheduler.arrived(request, now)
         if not turn and not self._scenario.users and (later := next(self._unopened, None)):
@@ -189,14 +190,11 @@ class _Replay:
                 self._wake(flight.station)
             self._break(flight, Fault.SILENT)
 
-    def _send(self, flight: _Flight, station: _Station) -> None:
+    def _send(self, flight: _Flight, station: _Station, is_prefilled: bool = False) -> None:
         request, role = flight.request, station.replica.spec.role
         input_tokens = request.input_tokens + flight.delivered
         output_tokens = 1 if role == "prefill" else flight.output_tokens - flight.delivered
-        if role == "decode":
-            job = Job(input_tokens, output_tokens, NO_BLOCKS, flight, is_prefilled=True)
-        else:
-            job = Job(input_tokens, output_tokens, request.blocks, flight)
+        job = Job(input_tokens, output_tokens, request.blocks, flight, is_prefilled)
         flight.station, flight.job = station, job
         if not station.is_up:
             self._break(flight, Fault.UNREACHABLE)
@@ -213,10 +211,12 @@ class _Replay:
             flight.first_token_at = self._now
             if not job.is_prefilled:
                 flight.cached_tokens = job.cached_tokens or 0
-        self._scheduler.first_token(flight.request, self._now)
+        self._actions += self._scheduler.first_token(flight.request, self._now)
 
     def _hear_last_token(self, flight: _Flight, station: _Station, job: Job) -> None:
         request, now, slo = flight.request, self._now, station.pool.slo
+        if request.tenant:
+            slo = request.tenant.terms.slo or slo
         self._leave(flight, station, job.generated, station.engine.batch.steps)
         cached = job.input_tokens if job.is_prefilled else job.cached_tokens
         usage = Usage(job.input_tokens, job.output_tokens, cached)
@@ -319,7 +319,7 @@ class _Replay:
             decoder = self._stations[flight.request.attempt.answering.replica]
             usage = Usage(job.input_tokens, 1, job.cached_tokens)
             self._actions += self._scheduler.prefilled(flight.request, usage, self._now)
-            self._send(flight, decoder)
+            self._send(flight, decoder, is_prefilled=True)
 
     # What goes wrong
 

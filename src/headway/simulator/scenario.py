@@ -1,7 +1,7 @@
 """What is simulated: one model's pools, the gateway's settings, and what goes wrong."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -12,10 +12,11 @@ from headway.perf import caveats, remedies
 from headway.perf.deployment import Deployment, check, deploy
 from headway.perf.engine_args import apply_engine_args
 from headway.perf.memory import plan_memory
-from headway.scheduler import ReplicaSpec, policy_named
+from headway.scheduler import ReplicaSpec, Request, policy_named
 from headway.scheduler.policies import Policy
 from headway.simulator.engine_spec import SIMULATED_ARGUMENTS, EngineSpec, engine_spec
 from headway.units import parse_duration
+from headway.workload.model import Call
 
 MODEL = "model"  # a scenario serves one, so the scheduler need not know its name
 OLLAMA_SLOTS = 4  # what the gateway sends Ollama at once, since it does not say how many it takes
@@ -62,6 +63,8 @@ class Scenario:
     cold_start: bool = False  # the replicas are launched as the first request arrives
     # Conversations open at once: each that ends begins the next. `None` keeps to the trace's times.
     users: int | None = None
+    # Adds to a request what a gateway would know and a trace does not say, such as its tenant.
+    describe: Callable[[Call, Request], None] | None = None
 
 
 def scenario_for(
@@ -121,8 +124,12 @@ def _as_seen(pool: Pool, fleet: Fleet, engine: EngineSpec) -> ReplicaSpec:
         traits=frozenset({pool.name if pool.role == "both" else "prefill and decode"}),
         role=pool.role,
         cache_tokens=pool.cache_tokens or engine.blocks * engine.block_tokens,
+        context_tokens=engine.max_tokens,
         timeouts=pool.timeouts or fleet.timeouts,
         restarts=not pool.backends,
+        slo=pool.slo or fleet.slo,
+        can_prefill=pool.engine != "sglang",
+        may_be_serial=pool.engine == "ollama" and not pool.max_concurrency,
     )
     slots = seen.slots
     if engine.model.deployment.engine == "llamacpp":

@@ -1,0 +1,84 @@
+"""Filters that keep a request in the gateway, where its order can still be changed."""
+
+from headway.scheduler.conversations import MIN_TOKENS
+from headway.scheduler.replica import Replica
+from headway.scheduler.stages import Choice
+
+# Where its prefix is cached, a request may join this many times the usual backlog.
+_WARM_BACKLOGS = 3
+_ASK_AGAIN_S = 1.0
+_IDLE = 0.1
+_IDLE_STEP = 1.2
+_USABLE_CACHE = 0.85
+_GREEDY_SHARE_OF_TTFT = 0.15
+_LEAST_BATCH_STEPS = 1.5
+
+
+def pace_prefill(choice: Choice, candidates: list[Replica]) -> list[Replica]:
+    """Holds a request while every replica has prompts enough to go on with.
+
+    One whose prefix is cached may join a longer backlog, so that siblings follow their first.
+    """
+    if choice.is_prefilled:
+        return candidates
+    now = choice.now
+    if candidates[0].spec.may_be_serial:
+        return [r for r in candidates if r.is_open(now) or not r.spec.may_be_serial]
+    for replica in candidates:
+        if replica.is_open(now):
+            return candidates
+    return [
+        replica
+        for replica in choice.warmest(candidates, len(candidates))
+        if replica.owed_work < _WARM_BACKLOGS * replica.most_owed_work and choice.is_warm(replica)
+    ]
+
+
+def spare_conversations(choice: Choice, candidates: list[Replica]) -> list[Replica]:
+    """Keeps a long, cold prompt from evicting conversations that will be back in a moment.
+
+    When more are active than the caches hold, each turn evicts the next one's prefix, and all are
+    recomputed. It is quicker for a few to wait until others end or pause.
+    """
+    request = choice.request
+    tokens = request.input_tokens
+    if not choice.is_thrashing or tokens < MIN_TOKENS or choice.patience_s <= 0:
+        return candidates
+    fitting = [
+        r
+        for r in candidates
+        if not r.kept_tokens
+        or r.kept_tokens + tokens - choice.cached_tokens(r) <= _USABLE_CACHE * r.spec.cache_tokens
+        or choice.is_warm(r)
+    ]
+    fitting = fitting or [
+        r
+        for r in candidates
+        if r.step_s < _IDLE_STEP * r.speed.step_s and r.prefilling_share < _IDLE
+    ]
+    if not fitting:
+        request.held_until = choice.now + _ASK_AGAIN_S
+    return fitting
+
+
+def leave_room_for_tenants(choice: Choice, candidates: list[Replica]) -> list[Replica]:
+    """Those on which a tenant's request would not spoil the goals of the others."""
+    tenant = choice.request.tenant
+    if tenant is None or tenant.tightest is None:
+        return candidates
+    ttft_s, tpot_s = tenant.tightest.ttft_s, tenant.tightest.tpot_s
+
+    def has_slack(replica: Replica) -> bool:
+        if not (replica.reservations and replica.is_predictable):
+            return True
+        if (
+            ttft_s
+            and tenant.is_greedy
+            and replica.backlog_s(choice.now) > _GREEDY_SHARE_OF_TTFT * ttft_s
+        ):
+            return False
+        # A goal that the replica barely meets when idle must not stop it from batching.
+        least_s = _LEAST_BATCH_STEPS * replica.speed.step_s
+        return not tpot_s or replica.tpot_s < max(least_s, tenant.share_of_goal * tpot_s)
+
+    return list(filter(has_slack, candidates))

@@ -1,0 +1,91 @@
+"""Feeds each replica's forecast from its requests, and sets the speed that decisions go by."""
+
+from collections import defaultdict
+from math import inf
+from statistics import median_low
+
+from headway.scheduler.forecast import SEQUENCE_TOKENS, STEPS_AHEAD, Forecast, Speed, prefill_work
+from headway.scheduler.replica import Replica
+from headway.scheduler.request import Reservation, Usage, Watch
+
+# Once its forecast has settled, a replica's requests are watched no more often than this.
+_WATCH_EVERY_S = 0.5
+_SETTLED_SAMPLES = 64
+_FIRST_TOKEN_NOISE = 0.35
+_ANSWER_NOISE = 0.12
+_MIN_ANSWER_TOKENS = 8
+# A time this near to its pool's median is taken to be the median. Otherwise the chance differences
+# between replicas that are alike would draw all the long prompts to one of them.
+_ALIKE = 1.15
+# Enough to keep an engine busy from one tick to the next, though the forecast be well off.
+_BACKLOG_S = 0.75
+_BACKLOG_STEPS = 8
+
+
+def watch(reservation: Reservation, now: float) -> None:
+    """Notes what there is to learn from a request that has just been sent."""
+    replica = reservation.replica
+    if now - replica.watched_at >= _WATCH_EVERY_S or replica.forecast.samples < _SETTLED_SAMPLES:
+        replica.watched_at = now
+        spent_work = (now - replica.prefilling_since) / replica.speed.prefill_s
+        ahead = max(0.0, replica.owed_work - reservation.work - spent_work)
+        reservation.watch = Watch(ahead, replica.batch_load, replica.done_work)
+
+
+def learn(reservation: Reservation, seen: Watch, usage: Usage, now: float) -> None:
+    """From a watched attempt that has finished."""
+    replica, request = reservation.replica, reservation.request
+    if replica.foreign_requests or request.choices > 1 or request.attempts > 1:
+        return  # its time includes work that was not counted
+    if usage.input_tokens == 0:
+        return  # it was passed on unread
+    work = reservation.work
+    if work and usage.input_tokens and usage.cached_tokens is not None:
+        work = prefill_work(usage.input_tokens, max(0, usage.input_tokens - usage.cached_tokens))
+    gaps = (usage.output_tokens or reservation.output_tokens) - 1
+    others, forecast = replica.done_work - seen.done_work, replica.forecast
+    if (answered_at := reservation.first_token_at) is None:
+        if gaps >= 0:
+            work += others - (0 if reservation.prefilling else reservation.work)
+            steps, load = gaps + STEPS_AHEAD, (seen.load + replica.batch_load) / 2
+            whole = (steps, steps * load, work, 1.0)
+            forecast.learn(whole, now - reservation.made_at, _FIRST_TOKEN_NOISE, now)
+        return
+    if reservation.work:  # or else another replica read its prompt
+        steps = STEPS_AHEAD if seen.load > request.input_tokens + SEQUENCE_TOKENS else 0.5
+        first = (steps, steps * seen.load, seen.backlog_work + work, 1.0)
+        forecast.learn(first, answered_at - reservation.made_at, _FIRST_TOKEN_NOISE, now)
+    if gaps >= _MIN_ANSWER_TOKENS:
+        load = (seen.load_at_answer + replica.batch_load) / 2
+        forecast.learn((gaps, gaps * load, others, 0.0), now - answered_at, _ANSWER_NOISE, now)
+
+
+def review(replicas: list[Replica], paces: bool) -> None:
+    pools: defaultdict[int, list[Replica]] = defaultdict(list)
+    for replica in replicas:
+        pools[id(replica.pool_pace)].append(replica)
+    for pool in pools.values():
+        known = [r.forecast.speed for r in pool if r.forecast.samples and r.forecast.is_trusted]
+        usual = Speed(*map(median_low, zip(*known, strict=True))) if known else None
+        for replica in pool:
+            _set_speed(replica, usual)
+            replica.most_owed_work = _most_owed_work(replica) if paces else inf
+
+
+def _set_speed(replica: Replica, usual: Speed | None) -> None:
+    if not replica.forecast.samples and (assumed := usual or replica.spec.speed):
+        replica.forecast = Forecast(assumed)
+    replica.speed = own = replica.forecast.speed
+    replica.is_predictable = replica.forecast.is_trusted
+    if usual:
+        pairs = zip(own, usual, strict=True)
+        replica.speed = Speed(*(b if 1 / _ALIKE < a / b < _ALIKE else a for a, b in pairs))
+
+
+def _most_owed_work(replica: Replica) -> float:
+    if replica.spec.may_be_serial:
+        return 1.0  # the next goes when the last has begun to answer
+    # An engine with no metrics may be a whole service, which starts any number at once.
+    if not replica.is_predictable or replica.load is None:
+        return inf
+    return max(_BACKLOG_S, _BACKLOG_STEPS * replica.speed.step_s) / replica.speed.prefill_s

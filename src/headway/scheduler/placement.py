@@ -1,0 +1,298 @@
+"""The half of the scheduler that places requests: who waits, who goes where, and who is refused."""
+
+from collections import Counter
+from itertools import islice
+
+from headway.config import Limits
+from headway.scheduler import fitting, learning
+from headway.scheduler.actions import Action, Dispatch, Refusal, Reject
+from headway.scheduler.conversations import Conversations
+from headway.scheduler.index import PrefixIndex
+from headway.scheduler.lengths import LengthModel
+from headway.scheduler.policies import Filters, Policy
+from headway.scheduler.queue import WaitingRoom
+from headway.scheduler.replica import Replica
+from headway.scheduler.request import Attempt, Request, Reservation
+from headway.scheduler.stages import PATIENT_SHARE, Choice, Line
+from headway.scheduler.tenants import OUTPUT_TOKEN_COST
+
+# An opening is offered to this many requests that pass it up. Once a second it is offered to all.
+LOOKAHEAD = 16
+# Per round of as many dispatches as there are replicas: the last fifty rounds or so count.
+_KEEP_WRITTEN = 0.98
+# A decode replica computes this many tokens in about the time of the step that they join.
+_UNSPLIT_TOKENS = 256
+
+
+class Placement:
+    def __init__(self, policy: Policy, limits: Limits) -> None:
+        self.policy = policy
+        self.limits = limits
+        self.replicas: list[Replica] = []
+        self.waiting = WaitingRoom()
+        self.index = PrefixIndex()
+        self._conversations = Conversations()
+        self._lengths = LengthModel()  # of requests with no tenant
+        self._serving: dict[str, list[Replica]] = {}  # by model: those that a request may go to
+        self._decoders: dict[str, list[Replica]] = {}  # and those that follow a prefill replica
+        self._shared_traits: dict[str, frozenset[str]] = {}  # those that all who serve a model have
+        self._fitting: dict[str, Filters] = {}  # for the models whose pools differ
+        self._sharers: Counter[int] = Counter()  # running requests, by their last cached block
+        self._dispatches = 0
+        self._actions: list[Action] = []
+        self._followers: list[Request] = []  # whose prefix has just been sent to a replica
+
+    def _settle(self, request: Request, now: float) -> bool:
+        """Dispatches the request, or rejects it if waiting is hopeless. False is "not yet"."""
+        candidates = self._serving.get(request.model, [])
+        if candidates and (request.failed_on or request.needs - self._shared_traits[request.model]):
+            candidates = [replica for replica in candidates if _may_take(replica, request)]
+        decoders = []
+        if request.model in self._decoders:
+            decoders = [r for r in self._decoders[request.model] if _may_take(r, request)]
+            if not any(replica.has_room(now) for replica in decoders):
+                unsplit = [replica for replica in candidates if replica.spec.role == "both"]
+                if decoders and candidates and not unsplit:
+                    return False
+                candidates = unsplit
+            candidates = candidates or [r for r in decoders if r.spec.can_prefill]
+        if candidates:
+            return self._place(request, candidates, decoders, now)
+        if any(_may_take_later(replica, request) for replica in self.replicas):
+            return False
+        self._reject(request, Refusal.NO_REPLICA, now)
+        return True
+
+    def _place(
+        self, request: Request, candidates: list[Replica], decoders: list[Replica], now: float
+    ) -> bool:
+        keys = request.blocks.keys
+        cached = self.index.match(keys) if keys else {}
+        deepest = next(reversed(cached.values())) if cached else 0
+        sharers = self._sharers.get(keys[deepest - 1], 0) if deepest else 0
+        patience_s, is_thrashing = self._patience_s(request, now), self._conversations.are_thrashing
+        choice = Choice(request, now, cached, sharers, patience_s, is_thrashing)
+        if decoders or self._fitting:
+            replica, decoder = self._choose_among_pools(choice, candidates, decoders)
+        else:
+            replica = decoder = self.policy.choose(choice, candidates)
+        if replica is None or decoder is None:
+            request.cached_share = request.blocks.share(deepest)
+            if request.conversation and request.cached_share <= 0.5:
+                request.conversation.let_go()
+            return False
+
+        if request.queued_at is not None:
+            self.waiting.leave(request, now)
+        depth = cached.get(replica, 0)
+        reservation = replica.reserve(request, depth, now)
+        if decoder is replica:
+            request.attempt = Attempt((reservation,), reservation)
+        else:
+            answering = decoder.reserve(request, 0, now, standby=True)
+            request.attempt = Attempt((reservation, answering), answering)
+        request.attempts += 1
+        if depth:
+            self._sharers[keys[depth - 1]] += 1
+        if keys:
+            self.index.insert(replica, request.blocks, request.input_tokens, depth)
+        self._dispatches += 1
+        replica.turn = decoder.turn = self._dispatches
+        if not self._dispatches % len(self.replicas):
+            for each in self.replicas:
+                each.written_tokens *= _KEEP_WRITTEN
+        if self.policy.predicts or request.tenant:
+            self._follow_up(reservation, deepest, now)
+        self._actions.append(Dispatch(request, replica, choice))
+        return True
+
+    def _choose_among_pools(
+        self, choice: Choice, candidates: list[Replica], decoders: list[Replica]
+    ) -> tuple[Replica | None, Replica | None]:
+        """The replica that is to read the prompt, and the one that is to answer."""
+        request, choose = choice.request, self.policy.choose
+        self._expect(request)
+        first = self._fitting.get(request.model, ())
+        direct = _needing_no_transfer(choice, decoders)
+        replica = (choose(choice, direct, first) if direct else None) or choose(
+            choice, candidates, first
+        )
+        if replica and replica.spec.role == "prefill":
+            return replica, choose(Choice(request, choice.now, {}, is_prefilled=True), decoders)
+        return replica, replica
+
+    def _follow_up(self, reservation: Reservation, was_cached_blocks: int, now: float) -> None:
+        request, replica = reservation.request, reservation.replica
+        if self.policy.predicts:
+            learning.watch(reservation, now)
+        if request.conversation:
+            cached_tokens = request.input_tokens - reservation.uncached_tokens
+            self._conversations.placed(request, replica, cached_tokens)
+        if tenant := request.tenant:
+            tenant.starts += 1
+            tenant.served += reservation.uncached_tokens + OUTPUT_TOKEN_COST * self._expect(request)
+        if self.waiting.lines and self.policy.sends_siblings:
+            self._followers += self.waiting.siblings(request.blocks.keys, was_cached_blocks)
+
+    def _send_followers(self, now: float) -> None:
+        """Those that are left waiting have at least learned that their prefix is cached."""
+        while self._followers:
+            followers, self._followers = self._followers, []
+            for request in followers:
+                if request.queued_at is not None:
+                    request.held_until = 0.0
+                    self._settle(request, now)
+
+    def _expect(self, request: Request) -> float:
+        """The tokens that its answers are likely to have."""
+        if not request.expected_output_tokens:
+            lengths = request.tenant.lengths if request.tenant else self._lengths
+            tokens = lengths.expect(request.length_guess, request.input_tokens)
+            tokens = min(tokens, request.max_output_tokens or tokens)
+            request.expected_output_tokens = tokens * request.choices
+        return request.expected_output_tokens
+
+    def _patience_s(self, request: Request, now: float) -> float:
+        """How much longer it can pass up openings with no risk of being refused for that."""
+        line = self.waiting.lines.get(request.model, ())
+        if request.queued_at is None and len(line) >= self.limits.queue:
+            return 0.0
+        return self.limits.queue_time_s * PATIENT_SHARE - (now - request.arrived_at)
+
+    # The queue
+
+    def _line(self, model: str, now: float) -> Line:
+        serving = self._serving.get(model, [])
+        return Line(self.waiting.line(model), serving, self.limits, now, self.waiting.cluster_size)
+
+    def _wait(self, request: Request, now: float) -> None:
+        self._expect(request)
+        self.waiting.enter(request, now)
+
+    def _admit(self, request: Request, now: float) -> None:
+        """Lets a new request join those who wait, perhaps in the place of one of them."""
+        line = self._line(request.model, now)
+        for admit in self.policy.admit:
+            if verdict := admit(request, line):
+                self._reject(verdict.request, verdict.refusal, now)
+                if verdict.request is request:
+                    return
+        self._wait(request, now)
+
+    def _sort(self, model: str, now: float) -> None:
+        self.waiting.unsorted.discard(model)
+        line = self._line(model, now)
+        if len(line.waiting) > 1:
+            self.waiting.lines[model] = dict.fromkeys(self.policy.in_order(line))
+
+    def _offer(self, models: list[str], among: list[Replica], most: int | None, now: float) -> None:
+        """Until those replicas are full, or `most` requests have passed them up."""
+        if not any(replica.is_open(now) for replica in among):
+            return
+        for model in self.waiting.unsorted.intersection(models):
+            self._sort(model, now)
+        left = passed = 0
+        while batch := list(islice(self.waiting.for_models(models), left, 2 * left + LOOKAHEAD)):
+            for request in batch:
+                if request.held_until > now:
+                    left += 1
+                elif not self._settle(request, now):
+                    left, passed = left + 1, passed + 1
+                    if passed == most:
+                        return
+                elif not any(replica.is_open(now) for replica in among):
+                    return
+
+    def _reject(
+        self, request: Request, refusal: Refusal, now: float, retry_after_s: float = 0.0
+    ) -> None:
+        self.waiting.leave(request, now)
+        if request.conversation:
+            self._conversations.end_turn(request, now)
+        retry_after_s = retry_after_s or self._retry_after_s(request.model)
+        self._actions.append(Reject(request, refusal, retry_after_s))
+
+    def _retry_after_s(self, model: str) -> float:
+        """About the time in which a quarter of the line will have moved on."""
+        finishes_per_s = sum(
+            len(replica.reservations) / request_s
+            for replica in self._serving.get(model, [])
+            if (request_s := replica.pace.request_s.value)
+        )
+        wait_s = len(self.waiting.line(model)) / 4 / finishes_per_s if finishes_per_s else 0.0
+        return min(60.0, max(1.0, wait_s))
+
+    # Reservations
+
+    def _release(self, request: Request) -> tuple[Reservation, ...]:
+        attempt, request.attempt = request.attempt, None
+        if attempt is None:
+            return ()
+        if request.tenant:
+            request.tenant.outputs.tokens += attempt.answering.output_tokens
+        for reservation in attempt.reservations:
+            self._give_back(reservation)
+        return attempt.reservations
+
+    def _give_back(self, reservation: Reservation) -> None:
+        reservation.replica.release(reservation)
+        if reservation.cached_blocks:
+            key = reservation.request.blocks.keys[reservation.cached_blocks - 1]
+            self._sharers[key] -= 1
+            if not self._sharers[key]:
+                self._sharers.pop(key)
+
+    def _forget_unread_prompt(self, reservation: Reservation) -> None:
+        if reservation.first_token_at is None:
+            new_keys = reservation.request.blocks.keys[reservation.cached_blocks :]
+            self.index.forget(reservation.replica, new_keys)
+
+    def _list_candidates(self) -> None:
+        self._serving, self._decoders = {}, {}
+        for replica in sorted(self.replicas, key=lambda replica: replica.spec.role != "decode"):
+            for model in replica.spec.models if replica.is_serving else ():
+                if replica.spec.role == "decode":
+                    self._decoders.setdefault(model, []).append(replica)
+                elif replica.spec.role == "both" or model in self._decoders:
+                    self._serving.setdefault(model, []).append(replica)
+        needed = {model: fitting.filters_for(replicas) for model, replicas in self._serving.items()}
+        self._fitting = {model: filters for model, filters in needed.items() if filters}
+        self._shared_traits = {
+            model: frozenset.intersection(*(replica.spec.traits for replica in replicas))
+            for model, replicas in self._serving.items()
+        }
+
+    def check_integrity(self) -> None:
+        """Every count equals the sum over the reservations that are held."""
+        self.index.check_integrity()
+        self.waiting.check_integrity()
+        self._conversations.check_integrity(self.replicas)
+        for replica in self.replicas:
+            replica.check_integrity()
+        assert dict(self._sharers) == Counter(
+            held.request.blocks.keys[held.cached_blocks - 1]
+            for replica in self.replicas
+            for held in replica.reservations
+            if held.cached_blocks
+        )
+
+
+def _needing_no_transfer(choice: Choice, decoders: list[Replica]) -> list[Replica]:
+    """The decode replicas that lack so little of the prompt that they may as well compute it."""
+    least_cached = choice.request.input_tokens - _UNSPLIT_TOKENS
+    if least_cached > 0:
+        decoders = choice.warmest(decoders, len(decoders))
+    return [r for r in decoders if r.spec.can_prefill and choice.cached_tokens(r) >= least_cached]
+
+
+def _may_take(replica: Replica, request: Request) -> bool:
+    """A replica that failed a request gets it again only once it has recovered."""
+    return (
+        request.needs <= replica.spec.traits
+        and request.failed_on.get(replica) != replica.recoveries
+    )
+
+
+def _may_take_later(replica: Replica, request: Request) -> bool:
+    spec = replica.spec
+    return replica.is_expected and request.model in spec.models and request.needs <= spec.traits
