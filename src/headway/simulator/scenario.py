@@ -21,7 +21,7 @@ from headway.workload.model import Call
 MODEL = "model"  # a scenario serves one, so the scheduler need not know its name
 OLLAMA_SLOTS = 4  # what the gateway sends Ollama at once, since it does not say how many it takes
 _SHORT_REQUEST_TOKENS = 256
-_FAULT = re.compile(r"(crash|lose|slow=([^:]*)):([^@]+)@(.+)")
+_FAULT = re.compile(r"([^:]*):([^@]+)@(.+)")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def scenario_for(
             "with. Add one with the same served_as, or set its role to both."
         )
     names = [name for each in pools for name in each.replica_names]
-    mishaps = tuple(_read_fault(text, names) for text in faults)
+    mishaps = tuple(read_fault(text, names) for text in faults)
     policy = policy_named(fleet.policy)
     return Scenario(pools, policy, fleet.policy, fleet.limits, mishaps, cold_start)
 
@@ -191,16 +191,29 @@ def _served_as(pool: Pool) -> str:
     return pool.served_as or (PurePath(model).name if model.startswith("/") else model)
 
 
-def _read_fault(text: str, replicas: list[str]) -> Mishap:
+def read_fault(text: str, replicas: list[str], kinds: Sequence[str] = ("crash", "lose")) -> Mishap:
+    """`kinds` are those besides `slow=FACTOR`."""
     try:
-        if not (match := _FAULT.fullmatch(text.strip())):
-            raise ValueError(
-                "expected crash, lose or slow=FACTOR, then :REPLICA@TIME, as in crash:main-0@60s."
-            )
-        kind, factor, replica, time = match.groups()
+        match = _FAULT.fullmatch(text.strip())
+        if not match or not (match[1] in kinds or match[1].startswith("slow=")):
+            raise ValueError(f"{_expected(kinds)}, then :REPLICA@TIME, as in crash:main-0@60s.")
+        what, replica, time = match.groups()
         if replica not in replicas:
             raise ValueError(f"no replica has that name. {suggest(replica, replicas)}")
-        slower = 1.0 if factor is None else values.number(1, 100)(factor.removesuffix("x"))
-        return Mishap(kind.partition("=")[0], replica, parse_duration(time), slower)
+        kind, factor = read_fault_kind(what, kinds)
+        return Mishap(kind, replica, parse_duration(time), factor)
     except ValueError as error:
         raise InputError(sentence(f"The fault {quote(text)}: {error}")) from None
+
+
+def read_fault_kind(text: str, kinds: Sequence[str]) -> tuple[str, float]:
+    """The kind and its factor. Raises `ValueError`."""
+    if text in kinds:
+        return text, 1.0
+    if not text.startswith("slow="):
+        raise ValueError(_expected(kinds))
+    return "slow", values.number(1, 100)(text.removeprefix("slow=").removesuffix("x"))
+
+
+def _expected(kinds: Sequence[str]) -> str:
+    return f"expected {', '.join(kinds)} or slow=FACTOR"
