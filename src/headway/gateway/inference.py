@@ -96,6 +96,8 @@ class Inference:
     def _card(self, name: str, model: Model) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "headway"}
         known = [m.link.info.context_tokens for m in model.members if m.link]
+        if any(m.link and m.link.info.is_emulated for m in model.members):
+            card["emulated"] = True
         return {**card, "max_model_len": min(filter(None, known), default=None)}
 
     def _model(self, name: str) -> Model:

@@ -36,6 +36,7 @@ class ListedModel(msgspec.Struct):
     max_model_len: Any = None
     meta: Any = None
     status: Any = None
+    emulated: Any = None
 
 
 class _Text(msgspec.Struct):
@@ -84,6 +85,7 @@ class EngineInfo:
     role: str | None = None  # if it tells: "both", "prefill" or "decode"
     handover_port: int | None = None  # where decode replicas meet it, if requests must say
     event_sources: tuple[EventSource, ...] = ()  # asked for only if its pool follows them
+    is_emulated: bool = False
 
 
 class Scrape(NamedTuple):
@@ -180,6 +182,7 @@ class Dialect:
             models={m.id: m.id for m in listing.models if not m.parent},
             adapters=frozenset(m.id for m in listing.models if m.parent),
             context_tokens=min(lengths, default=None),
+            is_emulated=any(m.emulated is True for m in listing.models),
         )
 
     async def event_sources(self, client: EngineClient) -> tuple[EventSource, ...]:
