@@ -2,11 +2,15 @@
 
 import json
 import signal
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from headway.cli.emulate import ColdStart, Faults, Speed
+from headway.cli.options import GpuFile
 from headway.config import Fleet, Gateway, Overrides, Pool, resolve_fleet
 from headway.errors import InputError
 
@@ -79,6 +83,17 @@ def command(
     record: Annotated[
         str | None, _option("FILE", "Add each request's time, lengths and hashes to this trace.")
     ] = None,
+    emulate: Annotated[
+        bool,
+        typer.Option(
+            "--emulate", help="Emulate every replica, with no GPU. The next five flags are for it."
+        ),
+    ] = False,
+    gpu: Annotated[str | None, _option("NAME", "The GPU to emulate.")] = None,
+    gpu_file: GpuFile = None,
+    speed: Speed = None,
+    fault: Faults = None,
+    cold_start: ColdStart = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Launch engines for MODEL, or attach to running ones, and serve them at one URL."""
@@ -120,15 +135,40 @@ def command(
     if allow_unauthenticated:
         flags.set(Gateway, "allow_unauthenticated", "--allow-unauthenticated", "true")
 
+    load: Callable[[], Fleet] = partial(resolve_fleet, config, flags)
+    if emulate:
+        load = _emulating(load, gpu, gpu_file, speed, fault or [], cold_start)
+    else:
+        given = {"--gpu": gpu, "--gpu-file": gpu_file, "--speed": speed, "--fault": fault}
+        for flag, value in (given | {"--cold-start": cold_start}).items():
+            if value:
+                raise InputError(f"{flag} is for emulated replicas. Add --emulate, or drop it.")
+
     from headway import gateway  # aiohttp is slow to import, and --help does not need it
 
     if check:
-        report = gateway.check(resolve_fleet(config, flags))
+        report = gateway.check(load())
         print(json.dumps(report.as_json()) if as_json else report.as_text())
     else:
         gateway.serve(
-            lambda: resolve_fleet(config, flags),
+            load,
             lambda ready: print(
                 json.dumps(ready.as_json()) if as_json else ready.as_text(), flush=True
             ),
         )
+
+
+def _emulating(
+    load: Callable[[], Fleet],
+    gpu: str | None,
+    gpu_file: Path | None,
+    speed: str | None,
+    faults: list[str],
+    cold_start: bool,
+) -> Callable[[], Fleet]:
+    """The faults are read once, so that a reload may remove a replica that one of them names."""
+    from headway.emulator.fleet import read_options, with_emulators
+    from headway.simulator.api import on_gpu
+
+    options = read_options(load(), speed, cold_start, gpu_file, faults)
+    return lambda: with_emulators(on_gpu(load(), gpu), options)

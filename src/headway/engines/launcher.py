@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -29,10 +30,20 @@ _LOOPBACK = (
 )
 
 
+# A pool whose `engine_command` begins so is emulated, and needs no engine, GPU or weights.
+EMULATOR = (sys.executable, "-P", "-m", "headway.emulator")
+_LOST_EXIT_CODE = 3  # of an emulated replica that is to stay dead
+
+
 class Plan(NamedTuple):
     dialect: Dialect
     program: list[str]
     gpu_count: int  # for each replica
+    is_emulated: bool = False
+
+    @property
+    def engine(self) -> str:
+        return "the emulator" if self.is_emulated else self.dialect.name
 
 
 class Running(NamedTuple):
@@ -49,6 +60,8 @@ class LocalLauncher:
         self._downloads: dict[str, asyncio.Task[Path]] = {}
         self._ports: set[int] = set()
         self._replica_count = 1
+        # For each emulated replica, when it was first launched, and its latest process.
+        self._emulated: dict[str, tuple[float, EngineProcess]] = {}
         self._secret_variables: set[str | None] = set()
 
     @functools.cached_property
@@ -75,6 +88,8 @@ class LocalLauncher:
 
     def plan(self, pool: Pool) -> Plan:
         assert pool.model
+        if is_emulated(pool):
+            return Plan(DIALECTS["vllm"], list(pool.engine_command), 0, is_emulated=True)
         weights.local_path(pool.model)
         dialect = DIALECTS[_launchable(pool) or self._choose_engine(pool)]
         rules = check_arguments(pool, dialect)
@@ -111,14 +126,10 @@ class LocalLauncher:
 
     async def start(self, name: str, pool: Pool, plan: Plan, gpus: list[Gpu]) -> Running:
         assert pool.model
+        if plan.is_emulated:
+            return await self._start_emulator(name, plan)
         weights_path = await self.fetch(pool.model)
-        try:
-            self.log_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-            private_dir = Path(tempfile.mkdtemp(prefix="headway-"))
-        except OSError as error:
-            raise HeadwayError(
-                f"Cannot create {error.filename}: {error.strerror}. Set --log-dir or TMPDIR."
-            ) from None
+        private_dir = self._make_folders()
         launch = base.Launch(
             pool=pool,
             model=str(weights.local_path(pool.model) or pool.model),
@@ -134,21 +145,47 @@ class LocalLauncher:
         command = plan.dialect.command(launch)
         process = await EngineProcess.start(
             [*plan.program, *command.arguments],
-            self._environment(launch, gpus) | command.environment,
+            self._environment(launch.threads, gpus) | command.environment,
             self.log_dir / f"{name}.log",
             private_dir,
         )
         key = launch.key if command.takes_key else None
         return Running(process, Address("127.0.0.1", launch.port), key, launch.handover_port)
 
+    async def _start_emulator(self, name: str, plan: Plan) -> Running:
+        """It is told its age, so that a fault that was set for a time does not strike twice."""
+        now = time.monotonic()
+        born_at, last = self._emulated.get(name, (now, None))
+        if last and last.exit_code == _LOST_EXIT_CODE:
+            raise HeadwayError(f"{name} is lost for good, by an emulated fault. Remove it.")
+        private_dir, port = self._make_folders(), self._free_port()
+        process = await EngineProcess.start(
+            [*plan.program, name, str(port), str(now - born_at)],
+            self._environment(None, []),
+            self.log_dir / f"{name}.log",
+            private_dir,
+        )
+        self._emulated[name] = born_at, process
+        return Running(process, Address("127.0.0.1", port), None)
+
+    def _make_folders(self) -> Path:
+        """The logs' folder, and one of the engine's own, which is returned."""
+        try:
+            self.log_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+            return Path(tempfile.mkdtemp(prefix="headway-"))
+        except OSError as error:
+            raise HeadwayError(
+                f"Cannot create {error.filename}: {error.strerror}. Set --log-dir or TMPDIR."
+            ) from None
+
     async def stop(self, running: Running) -> None:
         await running.process.stop()
         self._ports -= {running.address.port, running.handover_port}
 
-    def _environment(self, launch: base.Launch, gpus: list[Gpu]) -> dict[str, str]:
+    def _environment(self, threads: int | None, gpus: list[Gpu]) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if k not in self._secret_variables}
-        threads = {"OMP_NUM_THREADS": str(launch.threads)} if launch.threads else {}
-        environment = _QUIET | _LOOPBACK | threads | inherited
+        cores = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        environment = _QUIET | _LOOPBACK | cores | inherited
         if gpus:
             environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order that nvidia-smi uses
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.device for gpu in gpus)
@@ -175,9 +212,15 @@ def public_name(pool: Pool) -> str:
     return path.resolve().name if path else pool.model
 
 
+def is_emulated(pool: Pool) -> bool:
+    return pool.engine_command[: len(EMULATOR)] == EMULATOR
+
+
 def check_pool(pool: Pool) -> None:
     """What can be said of a launched pool on any machine."""
     assert pool.model
+    if is_emulated(pool):
+        return
     if name := _launchable(pool) or ("llamacpp" if weights.is_gguf(pool.model) else None):
         check_arguments(pool, DIALECTS[name])
 

@@ -43,6 +43,10 @@ class EngineProcess:
             raise
         return cls(log, int(line) if line else None, process, log_start)
 
+    @property
+    def exit_code(self) -> int | None:
+        return self._warden.returncode
+
     async def wait(self) -> str:
         """Waits for the engine to end, and says how it did."""
         code = await self._warden.wait()

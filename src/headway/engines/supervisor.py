@@ -64,12 +64,13 @@ class Supervisor:
         owner, pool = self._owner, self._owner.pool
         assert pool.model
         plan = self._launcher.plan(pool)
-        await self._launcher.fetch(pool.model)
+        if not plan.is_emulated:
+            await self._launcher.fetch(pool.model)
         await self._take_gpus(plan)
         self.running = running = await self._launcher.start(owner.name, pool, plan, self.gpus)
         try:
             where = f"GPU {','.join(gpu.device for gpu in self.gpus)}" if self.gpus else "this host"
-            owner.say(f"starting {plan.dialect.name} on {where}; its log is {running.process.log}")
+            owner.say(f"starting {plan.engine} on {where}; its log is {running.process.log}")
             reason = await self._attend(running, plan)
             if self.monitor and self.monitor.passed_at is not None:
                 self._passed_at = self.monitor.passed_at
@@ -80,7 +81,7 @@ class Supervisor:
         if self._passed_at is None:
             tail = "".join(f"\n  | {line[:300]}" for line in running.process.last_words())
             raise HeadwayError(
-                f"{plan.dialect.name} did not start for {owner.name}: {reason}. "
+                f"{plan.engine} did not start for {owner.name}: {reason}. "
                 f"From its log, {running.process.log}:{tail or ' (empty)'}"
             )
 

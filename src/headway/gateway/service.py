@@ -40,9 +40,10 @@ class Ready:
     models: list[str]
     key_variable: str | None
     is_serving: bool
+    emulated: list[str]  # those of the models that an emulator answers for
 
     def as_json(self) -> dict[str, Any]:
-        return {"url": self.url, "models": self.models}
+        return {"url": self.url, "models": self.models, "emulated": bool(self.emulated)}
 
     def as_text(self) -> str:
         if not self.is_serving or not self.models:
@@ -56,12 +57,21 @@ class Ready:
         if name := self.key_variable:
             first = f"${{{name}%%,*}}" if "," in os.environ.get(name, "") else f"${name}"
             key = f' -H "Authorization: Bearer {first}"'
-        names = ", ".join(name if name.isprintable() else ascii(name) for name in self.models)
+        notice = ""
+        if self.emulated:
+            notice = (
+                f"Emulated: {_listed(self.emulated)}. No model runs: the text is made up, and "
+                "times are predicted.\n"
+            )
         return (
-            f"Serving {names} at {self.url}/v1\n\n"
+            f"Serving {_listed(self.models)} at {self.url}/v1\n{notice}\n"
             f"  curl {shlex.quote(f'{self.url}/v1/chat/completions')}{key} "
             f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n"
         )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(name if name.isprintable() else ascii(name) for name in names)
 
 
 def serve(load: Callable[[], Fleet], announce: Callable[[Ready], None]) -> None:
@@ -168,6 +178,7 @@ class _Service:
         settings, roster = self._fleet.gateway, self._roster
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         serving = [m for m in roster.members.values() if m.replica.is_serving]
+        emulated = [m for m in serving if m.link and m.link.info.is_emulated]
         return Ready(
             url=str(Address(host, port, tls=self._tls is not None)),
             models=list(dict.fromkeys(name for m in serving for name in reversed(m.names))),
@@ -175,6 +186,7 @@ class _Service:
             if self._app.access.needs_key
             else None,
             is_serving=bool(serving),
+            emulated=list(dict.fromkeys(name for member in emulated for name in member.names)),
         )
 
     async def _keep_ticking(self) -> None:

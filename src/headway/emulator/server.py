@@ -1,0 +1,185 @@
+"""One replica at its port, through its faults and its lives."""
+
+import asyncio
+import errno
+import ipaddress
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from headway.emulator.api import Api
+from headway.emulator.connection import Connection, RefusalError, Request
+from headway.emulator.settings import FAULT_KINDS, Settings
+from headway.errors import InputError, quote, sentence, suggest
+from headway.perf.startup import cold_start_s
+from headway.simulator import EngineSpec
+from headway.simulator.scenario import read_fault_kind
+
+_FAULT_ROUTE = b"/emulator/fault"
+_BACKLOG = 4096
+_OPEN_FILES = 10240  # the most that macOS grants
+_REFUSALS = {
+    "error": (500, "The emulated replica fails, as it was told to."),
+    "busy": (503, "The emulated replica is busy, as it was told to be."),
+}
+
+
+class _Fault(msgspec.Struct, forbid_unknown_fields=True):
+    fault: str
+
+
+def allow_many_connections() -> None:
+    """The usual limit on open files, 256 or 1,024, is less than a few replicas' streams."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def reserve_port(host: str, port: int) -> socket.socket:
+    """A socket that is bound but does not listen, and so refuses connections."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise InputError(f"--host {quote(host)} is not an address. Try 127.0.0.1.") from None
+    reserved = socket.socket(family, kind)
+    try:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(address)
+    except OSError as error:
+        reserved.close()
+        raise _cannot_listen(host, port, error) from None
+    return reserved
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> InputError:
+    if error.errno == errno.EADDRINUSE:
+        return InputError(
+            f"Port {port} is in use. Each replica takes the next port, so give a --port with "
+            "enough free after it, or --port 0 for any."
+        )
+    return InputError(
+        f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+    )
+
+
+class Server:
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        spec: EngineSpec,
+        reserved: socket.socket,
+        say: Callable[[str], None],
+    ) -> None:
+        self.name = name
+        self.host, self.port = reserved.getsockname()[:2]
+        self.listening = asyncio.Event()
+        self._settings = settings
+        self._spec = spec
+        self._reserved: socket.socket | None = reserved
+        self._say = say
+        self._loop = asyncio.get_running_loop()
+        self._api: Api | None = None
+        self._death: asyncio.Future[str] = self._loop.create_future()
+        self._first_listened_at: float | None = None
+
+    async def live(self, age_s: float = 0.0) -> str:
+        """Serves until it is told to `crash` or that it is lost, and returns which.
+
+        `age_s` is the wall time since it first listened, if that was in another process.
+        """
+        settings, options = self._settings, self._settings.options
+        reserved, self._reserved = self._reserved or reserve_port(self.host, self.port), None
+        connections: set[Connection] = set()
+        with reserved:
+            if options.cold_start:
+                await asyncio.sleep(cold_start_s(self._spec.model.deployment) / options.speed)
+            self._api = Api(self._spec, settings.model, settings.served_as, options.speed)
+            self._api.routes[_FAULT_ROUTE] = (b"POST", self._take_fault)
+            self._death = self._loop.create_future()
+            try:
+                listener = await self._loop.create_server(
+                    lambda: Connection(self._route, connections), sock=reserved, backlog=_BACKLOG
+                )
+            except OSError as error:
+                raise _cannot_listen(self.host, self.port, error) from None
+            timers = self._schedule_faults(age_s)
+            self.listening.set()
+            try:
+                return await self._death
+            finally:
+                for timer in timers:
+                    timer.cancel()
+                listener.close()
+                for connection in list(connections):
+                    connection.transport.abort()
+
+    def _schedule_faults(self, age_s: float) -> list[asyncio.TimerHandle]:
+        """A fault whose time came while the replica was down has passed, unless it was its loss."""
+        options, now = self._settings.options, self._loop.time()
+        if self._first_listened_at is None:
+            self._first_listened_at = now - age_s
+        else:
+            age_s = now - self._first_listened_at
+        return [
+            self._loop.call_later(max(0, left_s), self._befall, fault.kind, fault.factor)
+            for fault in sorted(options.faults, key=lambda fault: fault.at_s)
+            for left_s in [fault.at_s / options.speed - age_s]
+            if fault.replica == self.name and (left_s >= 0 or fault.kind == "lose")
+        ]
+
+    def _befall(self, kind: str, factor: float) -> None:
+        assert self._api
+        self._say(f"{self.name}: {f'slow={factor:g}' if kind == 'slow' else kind}")
+        replica = self._api.replica
+        if kind in ("crash", "lose"):
+            replica.set_hung(True)  # no token comes between this and the closing of its sockets
+            if not self._death.done():
+                self._death.set_result(kind)
+        elif kind == "slow":
+            replica.slow_down(factor)
+        elif kind == "hang":
+            replica.set_hung(True)
+        elif kind == "recover":
+            self._api.refusal = None
+            replica.set_hung(False)
+            replica.slow_down(1.0)
+        else:
+            self._api.refusal = _REFUSALS[kind]
+
+    def _route(self, request: Request, connection: Connection) -> None:
+        assert self._api
+        routes, path = self._api.routes, request.path.decode(errors="replace")
+        if request.path not in routes:
+            known = [each.decode() for each in routes if each != _FAULT_ROUTE]
+            message = f"The emulator has no route {quote(path)}. {suggest(path, known)}"
+            raise RefusalError(404, message)
+        method, handle = routes[request.path]
+        if method != (b"GET" if request.method == b"HEAD" else request.method):
+            raise RefusalError(405, f"{path} takes {method.decode()}.")
+        handle(request, connection)
+
+    def _take_fault(self, request: Request, connection: Connection) -> None:
+        peer = connection.transport.get_extra_info("peername")
+        is_local = peer and ipaddress.ip_address(peer[0].removeprefix("::ffff:")).is_loopback
+        if not is_local or b"origin" in request.headers:
+            message = "Faults are taken only over loopback, and not from a web page. Use curl."
+            raise RefusalError(403, message)
+        try:
+            fault = msgspec.json.decode(request.body, type=_Fault).fault
+        except (ValueError, RecursionError):
+            raise RefusalError(400, 'Send a body such as {"fault": "crash"}.', "fault") from None
+        try:
+            kind, factor = read_fault_kind(fault, FAULT_KINDS)
+        except ValueError as error:
+            message = sentence(f"The fault {quote(fault)}: {error}")
+            raise RefusalError(400, message, "fault") from None
+        connection.reply_json({"replica": self.name, "fault": fault})
+        if kind in ("crash", "lose"):
+            self._loop.call_later(0.001, self._befall, kind, factor)  # once the reply has left
+        else:
+            self._befall(kind, factor)

@@ -1,0 +1,43 @@
+"""What the emulated replicas of one pool are made from. It travels to a launched one as JSON."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from headway.catalog import Gpu
+from headway.config import Fleet, Pool
+from headway.simulator import Mishap, SimulatedPool, simulated_pool
+
+FAULT_KINDS = ("crash", "lose", "hang", "error", "busy", "recover")  # and slow, with its factor
+SPEED_RANGE = (0.001, 1000)
+
+
+class Options(Struct, frozen=True):
+    """The flags that are for the emulator, rather than about the fleet."""
+
+    speed: float = 1.0
+    cold_start: bool = False
+    gpu_file: str | None = None
+    faults: tuple[Mishap, ...] = ()
+
+
+class Settings(Struct, frozen=True):
+    model: str
+    served_as: str
+    gpu: str | None
+    tp: int
+    precision: str | None
+    engine: str | None
+    engine_args: dict[str, Any]
+    options: Options
+
+    def simulated(self, gpus: tuple[Gpu, ...]) -> SimulatedPool:
+        pool = Pool(
+            model=self.model,
+            gpu=self.gpu,
+            tp=self.tp,
+            precision=self.precision,
+            engine=self.engine,
+            engine_args=self.engine_args,
+        )
+        return simulated_pool(pool, Fleet((pool,)), gpus)
