@@ -3,15 +3,18 @@
 Both sides have the same engine model and scheduler, so this checks all that lies between them:
 sockets, clocks, text in place of hashes, and what the gateway tells its scheduler, and when.
 Exits 1 if mean TPOT differs by over 5%, mean TTFT by over 10%, or a request fails.
+With --cost, measures instead what the emulator itself takes of the machine.
 """
 
 import argparse
 import sys
 import tempfile
+import time
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import psutil
 import uvloop
 import yaml
 from msgspec import structs
@@ -22,7 +25,8 @@ from headway.catalog import load_gpus
 from headway.config import read_fleet
 from headway.config.fleet import POLICIES
 from headway.simulator import replay, scenario_for, summarise
-from headway.workload import Workload, generate, read_trace
+from headway.workload import Call, Workload, generate, read_trace
+from tests.support.emulator import Emulator
 from tests.support.gateway import Gateway
 
 TPOT_LIMIT, TTFT_LIMIT = 0.05, 0.10
@@ -108,6 +112,35 @@ def report(name, simulated, others, live):
     return agrees
 
 
+def measure_cost(streams=512, replicas=36):
+    flags = (_LLAMA_8B["model"], "--gpu", "H100", "--served-as", "m")
+    workload = Workload("streams", [[Call(n / 500, 100, 500)] for n in range(streams)], 16)
+    with Emulator(*flags) as emulator:
+        process = psutil.Process(emulator.process.pid)
+        cpu_s, began_at = sum(process.cpu_times()[:2]), time.monotonic()
+        live = uvloop.run(traffic.replay(emulator.replicas["main-0"].url, "m", workload))
+        cpu_s, wall_s = sum(process.cpu_times()[:2]) - cpu_s, time.monotonic() - began_at
+    tokens = sum(sample.output_tokens for sample in live.completed)
+    print(
+        f"emulate, {streams} streams: {tokens / wall_s:,.0f} tokens/s on {cpu_s / wall_s:.0%} of a "
+        f"core, or {1e6 * cpu_s / tokens:.1f} µs a token"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        began_at = time.monotonic()
+        gateway = Gateway(Path(folder), *flags, "--emulate", "--replicas", replicas)
+        try:
+            root = psutil.Process(gateway.wait_until_ready().process.pid)
+            wall_s, family = time.monotonic() - began_at, [root, *root.children(recursive=True)]
+            cpu_s = sum(sum(each.cpu_times()[:2]) for each in family)
+            own_mb = sum(each.memory_full_info().uss for each in family) / 1e6
+        finally:
+            gateway.stop()
+    print(
+        f"serve --emulate, {replicas} replicas: ready in {wall_s:.1f} s, after {cpu_s:.1f} s of "
+        f"CPU, in {own_mb:,.0f} MB of private memory"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="the public data; else, a preset")
@@ -115,7 +148,12 @@ def main():
     parser.add_argument("--policy", choices=POLICIES, default="auto")
     parser.add_argument("--duration", type=float, help="seconds of arrivals in each case")
     parser.add_argument("--speed", type=float, default=1, help="below 1 on a busy machine")
+    parser.add_argument("--cost", action="store_true")
     options = parser.parse_args()
+    if options.cost:
+        print(f"Measured; {machine()}")
+        measure_cost()
+        return
     names = options.only or (["azure", "mooncake"] if options.data else ["chat"])
     if set(names) - {"chat"} and not (options.data and (options.data / "traces").is_dir()):
         parser.error("azure and mooncake need the data folder, which holds traces/")

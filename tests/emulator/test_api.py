@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from headway.engines.dialects import DIALECTS
-from tests.emulator.conftest import MODEL, answer
+from tests.support.emulator import MODEL, answer
 from tests.support.gateway import CHAT, chat, until
 
 COMPLETIONS = "/v1/completions"

@@ -11,7 +11,7 @@ import headway
 from benchmarks import traffic
 from headway.gateway.service import Ready
 from headway.workload import Call, Workload
-from tests.emulator.conftest import MODEL, Emulator, Replica, answer
+from tests.support.emulator import MODEL, Emulator, Replica, answer
 from tests.support.gateway import CHAT, Answer, chat, run_headway, until
 
 POOL = {"model": MODEL, "served_as": "m", "gpu": "H100"}

@@ -114,7 +114,6 @@ class Answer:
             choices = [self._whole(index, choice) for index, choice in enumerate(self.choices)]
             ending["kv_transfer_params"] = self.hand_over() if self.hand_over else None
             self._connection.reply_json(self._envelope | {"choices": choices} | ending)
-        self.choices = []  # they refer to this answer, and a cycle would wait for the collector
 
     def _closing(self, choice: Choice) -> dict[str, Any]:
         fields = self._usage_so_far(choice, choice.tokens) | {"system_fingerprint": FINGERPRINT}

@@ -97,7 +97,9 @@ class Server:
         connections: set[Connection] = set()
         with reserved:
             if options.cold_start:
-                await asyncio.sleep(cold_start_s(self._spec.model.deployment) / options.speed)
+                start_s = cold_start_s(self._spec.model.deployment) / options.speed
+                self._say(f"{self.name}: a cold start of {start_s:.1f} s")
+                await asyncio.sleep(start_s)
             self._api = Api(self._spec, settings.model, settings.served_as, options.speed)
             self._api.routes[_FAULT_ROUTE] = (b"POST", self._take_fault)
             self._death = self._loop.create_future()
