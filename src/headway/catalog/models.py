@@ -40,7 +40,7 @@ def built_in_models() -> Mapping[str, ModelShape]:
     return msgspec.json.decode(BUILT_IN_FILE.read_bytes(), type=ModelFile).models
 
 
-def find_model(model: str) -> ModelShape:
+def find_model(model: str, *, offline: bool = False) -> ModelShape:
     """Only a Hub id that is neither built in nor in the Hub's local cache uses the network."""
     model = model.strip()
     refuse_fleet_file(model)
@@ -68,7 +68,7 @@ def find_model(model: str) -> ModelShape:
             f"{quote(model)} is not a built-in model, a path or a Hub id. {_near(model)}"
         )
     try:
-        path = _fetch_config(model)
+        path = _fetch_config(model, offline)
     except _NoAccessError:
         if shape := _by_name(model):
             return shape
@@ -179,7 +179,7 @@ def _near(model: str) -> str:
     return f"{advice} {listing}" if advice.endswith("?") else listing
 
 
-def _fetch_config(model: str) -> Path:
+def _fetch_config(model: str, offline: bool) -> Path:
     # Slow to import, and most estimates never need it.
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
@@ -187,6 +187,8 @@ def _fetch_config(model: str) -> Path:
     try:
         if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
             return Path(cached)
+        if offline:
+            raise errors.LocalEntryNotFoundError(model)
         path = Path(hf_hub_download(model, "config.json"))
     except errors.GatedRepoError:
         problem = "it is gated; accept its terms and run `hf auth login`"

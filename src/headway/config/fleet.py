@@ -99,6 +99,14 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
+class Emulated:
+    """What `serve --emulate` knows of a pool, and its engines do not say."""
+
+    speed: tuple[float, ...]
+    may_be_serial: bool
+
+
+@dataclass(frozen=True)
 class Pool:
     """Replicas that are alike: launched from `model`, or attached at `backends`."""
 
@@ -124,6 +132,7 @@ class Pool:
     slo: Slo | None = None
     timeouts: Timeouts | None = None
     expect: Expect | None = None
+    emulated: Emulated | None = field(default=None, metadata={"key": None})
 
     def __post_init__(self) -> None:
         if self.kv_events and self.engine not in (None, "vllm", "sglang"):

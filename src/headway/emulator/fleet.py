@@ -9,6 +9,7 @@ import msgspec
 
 from headway.catalog import load_gpus
 from headway.config import Fleet, Pool, Replicas, values
+from headway.config.fleet import Emulated
 from headway.emulator.settings import FAULT_KINDS, SPEED_RANGE, Options, Settings
 from headway.engines.launcher import EMULATOR, public_name
 from headway.errors import InputError, quote, sentence
@@ -63,6 +64,7 @@ def with_emulators(fleet: Fleet, options: Options) -> Fleet:
 def _launching_emulator(pool: Pool, emulated: EmulatedPool) -> Pool:
     settings, simulated = emulated
     has_slots = simulated.deployment.engine == "llamacpp"  # which vLLM's API cannot tell of
+    speed = tuple(time / settings.options.speed for time in simulated.as_seen.speed or ())
     return replace(
         pool,
         served_as=settings.served_as,
@@ -74,6 +76,7 @@ def _launching_emulator(pool: Pool, emulated: EmulatedPool) -> Pool:
         ca_file=None,
         max_concurrency=simulated.as_seen.slots if has_slots else pool.max_concurrency,
         resume=simulated.resumes,
+        emulated=Emulated(speed, simulated.as_seen.may_be_serial),
     )
 
 

@@ -143,10 +143,10 @@ class App:
         if route is None:
             message = f"There is no route {quote(http.path)}. {suggest(http.path, self._exact)}"
             raise Problem(404, "route_not_found", message)
-        allowed = ", ".join(route.methods)
-        if http.method == "OPTIONS":
-            return _preflight(http, allowed)
         if (handler := route.methods.get(http.method)) is None:
+            allowed = ", ".join(route.methods)
+            if http.method == "OPTIONS":
+                return _preflight(http, allowed)
             message = f"{route.path} takes {allowed}."
             raise Problem(405, "method_not_allowed", message, headers={"Allow": allowed})
         caller = ANONYMOUS

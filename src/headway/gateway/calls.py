@@ -2,6 +2,7 @@
 
 import hmac
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from xxhash import xxh3_128_digest
 
 from headway.engines.dialects.base import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 from headway.gateway.documents import convert, decode_object
+from headway.gateway.hints import guess_length
 from headway.gateway.problems import Problem
 from headway.prefix import MAX_KEYED_BYTES, NO_BLOCKS, Blocks, text_blocks
 
@@ -61,6 +63,7 @@ class _Body(msgspec.Struct, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     cache_salt: str | None = None
     extra_key: str | None = None
+    prompt_cache_key: Any = None
 
     def pieces(self) -> list[Any]:
         """The prompt's parts, in the order that a chat template puts them."""
@@ -68,6 +71,10 @@ class _Body(msgspec.Struct, kw_only=True):
 
     def prompt_count(self) -> int:
         return 1
+
+    def asked(self) -> list[Any]:
+        """The content of each of the user's messages."""
+        return []
 
 
 class _Chat(_Body, kw_only=True):
@@ -79,6 +86,9 @@ class _Chat(_Body, kw_only=True):
         for message in self.messages:
             pieces += (message.role, message.content, message.tool_calls)
         return pieces
+
+    def asked(self) -> list[Any]:
+        return [message.content for message in self.messages if message.role == "user"]
 
 
 class _Completion(_Body, kw_only=True):
@@ -96,6 +106,9 @@ class _Completion(_Body, kw_only=True):
         """A list with a number in it is one prompt of token ids."""
         is_batch = isinstance(self.prompt, list) and int not in set(map(type, self.prompt))
         return len(self.prompt or ()) if is_batch else 1
+
+    def asked(self) -> list[Any]:
+        return self.prompt[:1] if isinstance(self.prompt, list) else [self.prompt]
 
 
 class _Embedding(_Body, kw_only=True):
@@ -121,6 +134,12 @@ class _Response(_Body, kw_only=True):
 
     def pieces(self) -> list[Any]:
         return [self.instructions, self.input]
+
+    def asked(self) -> list[Any]:
+        if not isinstance(self.input, list):
+            return [self.input]
+        items = (item for item in self.input if type(item) is dict)
+        return [item.get("content") for item in items if item.get("role") == "user"]
 
 
 _SHAPES: dict[str, type[_Body]] = {
@@ -148,10 +167,14 @@ class Call(msgspec.Struct):
     usage_options: msgspec.Raw | None = None  # its `stream_options`, changed to ask for usage
     # Top-level fields to change on the way to any engine. `UNSET` removes one.
     edits: dict[str, Any] = {}
+    cache_key: str | None = None  # the client's name for the prompts that share its prefix
+    length_guess: float | None = None
 
 
-def parse_call(route: str, body: bytes, caller: bytes) -> Call:
-    """`caller` stands for the client's key. Raises `Problem`."""
+def parse_call(
+    route: str, body: bytes, caller: bytes, wants_guess: Callable[[str], bool] | None = None
+) -> Call:
+    """`caller` stands for the client's key, and `wants_guess` takes a model. Raises `Problem`."""
     document = decode_object(body)
     parsed = convert(document, _SHAPES[route])
     names = frozenset(document)
@@ -169,7 +192,7 @@ def parse_call(route: str, body: bytes, caller: bytes) -> Call:
         limit, blocks = 1, NO_BLOCKS
     else:
         blocks = text_blocks(b"\n".join(text), namespace.encode(), size)
-    return Call(
+    call = Call(
         route=route,
         model=parsed.model,
         body=body,
@@ -185,6 +208,11 @@ def parse_call(route: str, body: bytes, caller: bytes) -> Call:
         usage_options=_asking_for_usage(document.get("stream_options")) if parsed.stream else None,
         edits=edits,
     )
+    if type(parsed.prompt_cache_key) is str:
+        call.cache_key = parsed.prompt_cache_key
+    if wants_guess and wants_guess(parsed.model):
+        call.length_guess = guess_length(parsed.asked(), size)
+    return call
 
 
 def is_only_text(body: dict[str, Any]) -> bool:

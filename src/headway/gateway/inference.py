@@ -14,6 +14,7 @@ from headway.engines.dialects.base import EMBEDDINGS, RESPONSES, SEVERAL_CHOICES
 from headway.errors import quote, suggest
 from headway.gateway.calls import Call, parse_call
 from headway.gateway.exchange import Exchange
+from headway.gateway.hints import conversation_key
 from headway.gateway.member import Member
 from headway.gateway.metrics import Metrics
 from headway.gateway.problems import Problem, json_response
@@ -24,6 +25,7 @@ from headway.scheduler import Request, State
 
 MAX_HELD_RESPONSES = 50_000
 _MAX_ID_LENGTH = 256
+_LATELY_S = 300.0
 
 
 class Visit(Struct, frozen=True):
@@ -52,7 +54,7 @@ class Inference:
         self._responses: OrderedDict[str, _Holder] = OrderedDict()  # least recently used first
 
     def generate(self, visit: Visit, route: str) -> Awaitable[web.StreamResponse]:
-        call = parse_call(route, visit.body, visit.caller)
+        call = parse_call(route, visit.body, visit.caller, self._wants_length_guess)
         model = self._model(call.model)
         if route not in model.routes:
             raise _unsupported(call, model)
@@ -67,7 +69,32 @@ class Inference:
             needs.add(SEVERAL_CHOICES)
         if call.previous_response_id is not None:
             needs.add(self._holder(call.previous_response_id, visit.caller, call.model)[0].trait)
-        return self._exchange(visit, call, model, needs)
+        request = Request(
+            call.model,
+            model.tokens.estimate(call.text_bytes),
+            call.blocks,
+            call.max_output_tokens,
+            call.streamed,
+            quiet=not call.streamed or call.has_tools,
+            needs=frozenset(needs),
+            choices=call.choices,
+            conversation_key=conversation_key(
+                visit.http.headers, call.cache_key, visit.caller, call.model
+            ),
+            length_guess=call.length_guess,
+        )
+        return self._exchange(visit, call, model, request)
+
+    def _wants_length_guess(self, name: str) -> bool:
+        """It costs a twentieth of a request's CPU, and mostly orders those who wait."""
+        if (model := self._roster.models.get(name)) is None:
+            return False
+        dispatcher = self._roster.dispatcher
+        return (
+            model.goes_by_length
+            or name in dispatcher.scheduler.waiting.lines
+            or dispatcher.now() - model.waited_at < _LATELY_S
+        )
 
     async def count_tokens(self, visit: Visit, route: str) -> web.StreamResponse:
         """It computes no prefix, so it must not teach the index that one is cached."""
@@ -77,14 +104,14 @@ class Inference:
             raise _unsupported(call, model)
         plain = Call(route, call.model, call.body, max_output_tokens=1)
         plain.field_names, plain.edits = call.field_names, call.edits
-        return await self._exchange(visit, plain, model, {route})
+        return await self._exchange(visit, plain, model, _errand(plain, route))
 
     async def stored_response(self, visit: Visit, response_id: str) -> web.StreamResponse:
         """Fetches, cancels or deletes a response, on the replica that holds it."""
         member, name = self._holder(response_id, visit.caller)
         streamed = visit.http.query.get("stream") == "true"
         call = Call(RESPONSES, name, streamed=streamed, max_output_tokens=1)
-        return await self._exchange(visit, call, self._model(name), {member.trait})
+        return await self._exchange(visit, call, self._model(name), _errand(call, member.trait))
 
     async def list_models(self, _: Visit) -> web.StreamResponse:
         cards = [self._card(name, model) for name, model in sorted(self._roster.models.items())]
@@ -138,19 +165,10 @@ class Inference:
                 self._responses.popitem(last=False)
 
     async def _exchange(
-        self, visit: Visit, call: Call, model: Model, needs: set[str]
+        self, visit: Visit, call: Call, model: Model, request: Request
     ) -> web.StreamResponse:
         record = visit.record
         record.model, record.stream = call.model, call.streamed
-        request = Request(
-            call.model,
-            model.tokens.estimate(call.text_bytes),
-            call.blocks,
-            call.max_output_tokens,
-            streamed=call.streamed,
-            quiet=not call.streamed or call.has_tools,
-            needs=frozenset(needs),
-        )
         remember = (
             partial(self._remember, call.model, visit.caller) if call.route == RESPONSES else None
         )
@@ -168,6 +186,8 @@ class Inference:
     def _account(self, visit: Visit, call: Call, model: Model, exchange: Exchange) -> None:
         record, usage, now = visit.record, exchange.usage, self._roster.dispatcher.now()
         record.duration_ms = milliseconds(now - visit.arrived_at)
+        if record.queue_ms:
+            model.waited_at = now
         first_token_at = exchange.first_token_at
         if first_token_at is not None:
             record.ttft_ms = milliseconds(first_token_at - visit.arrived_at)
@@ -207,6 +227,18 @@ class Inference:
                 )
             )
             self._metrics.goal[pool.name, met] += 1
+
+
+def _errand(call: Call, need: str) -> Request:
+    """A request that generates nothing."""
+    return Request(
+        call.model,
+        input_tokens=1,
+        max_output_tokens=1,
+        streamed=call.streamed,
+        quiet=not call.streamed,
+        needs=frozenset({need}),
+    )
 
 
 def _unsupported(call: Call, model: Model) -> Problem:

@@ -14,9 +14,11 @@ from headway.engines.launcher import public_name
 from headway.engines.monitor import base_model
 from headway.errors import HeadwayError
 from headway.gateway.metrics import ReplicaMeters
+from headway.gateway.speeds import expected_speed
 from headway.gateway.upstream import Upstream
 from headway.scheduler import Event, Load, Replica, ReplicaSpec
 from headway.scheduler.pace import Pace
+from headway.scheduler.specs import as_set_in
 
 if TYPE_CHECKING:
     from headway.gateway.evictions import Evictions
@@ -145,16 +147,22 @@ class Member:
             "pid": running.process.pid if running else None,
             "restarts": self.restarts,
             "log": str(running.process.log) if running else None,
+            "forecast": self._forecast() if self._scheduler.policy.predicts else None,
+        }
+
+    def _forecast(self) -> dict[str, Any]:
+        forecast = self.replica.forecast
+        return {
+            "speed": forecast.speed._asdict(),
+            "trusted": forecast.is_trusted,
+            "error": forecast.error if forecast.samples else None,
         }
 
     def _spec(self) -> ReplicaSpec:
         pool, link = self.pool, self.link
-        assert pool.timeouts
         spec = ReplicaSpec(
             models=frozenset(self.names),
             traits=ALL_ROUTES | {SEVERAL_CHOICES, self.trait},
-            role=pool.role,
-            timeouts=pool.timeouts,
             restarts=self.recipe.address is None and not self._is_crash_looping,
         )
         if link:
@@ -162,19 +170,21 @@ class Member:
             takes, can_prefill = info.dialect.routes | {SEVERAL_CHOICES}, True
             if pool.role != "both" and splitting and not splitting.serves_plain_requests:
                 takes, can_prefill = splitting.routes, False
+            # On a machine with no GPU, a launched engine runs on the CPU.
+            is_on_gpu = pool.emulated or not self.supervisor or self.supervisor.gpus
             spec = replace(
                 spec,
                 traits=takes | {self.trait, link.weights_trait or self.trait},
                 can_prefill=can_prefill,
                 slots=info.slots or spec.slots,
                 cache_tokens=info.kv_tokens or spec.cache_tokens,
+                context_tokens=info.context_tokens or spec.context_tokens,
                 load_s=info.load_s,
+                speed=expected_speed(pool) if is_on_gpu else None,
+                may_be_serial=info.dialect.may_be_serial,
             )
-        return replace(
-            spec,
-            slots=pool.max_concurrency or spec.slots,
-            cache_tokens=pool.cache_tokens or spec.cache_tokens,
-        )
+        spec = as_set_in(pool, spec)
+        return replace(spec, may_be_serial=pool.emulated.may_be_serial) if pool.emulated else spec
 
     def _publish(self) -> None:
         actions = self._scheduler.described(self.replica, self._spec(), self._dispatcher.now())

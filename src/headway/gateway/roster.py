@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import aiohttp
@@ -16,10 +17,11 @@ from headway.errors import HeadwayError, InputError, suggest
 from headway.gateway.dispatcher import Dispatcher
 from headway.gateway.member import Member, Recipe
 from headway.gateway.pairing import check_pairs
-from headway.scheduler import Event, Replica, State, StateChanged, TokenEstimator
+from headway.scheduler import Event, Replica, ReplicaSpec, State, StateChanged, TokenEstimator
 from headway.scheduler.pace import Pace
 
 Wanted = list[tuple[Pool, Recipe]]
+_FEW_SLOTS = 16  # so few that any burst will wait
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Model:
     members: list[Member] = field(default_factory=list)
     routes: set[str] = field(default_factory=set)
     tokens: TokenEstimator = field(default_factory=TokenEstimator)
+    goes_by_length: bool = False  # at any load, how long an answer will be may decide something
+    waited_at: float = -inf  # when a request for it last had to wait
 
 
 def refuse_own_address(url: Address, settings: Gateway) -> None:
@@ -152,10 +156,11 @@ class Roster:
         for member in self.members.values():
             for name in member.names if not member.is_leaving or _is_needed(member) else ():
                 if name not in models:
-                    known = self.models.get(name)
-                    models[name] = Model(tokens=known.tokens) if known else Model()
+                    known = self.models.get(name) or Model()
+                    models[name] = Model(tokens=known.tokens, waited_at=known.waited_at)
                 models[name].members.append(member)
                 models[name].routes |= member.replica.spec.traits
+                models[name].goes_by_length |= _goes_by_length(member.replica.spec)
         self.models = models
 
     def reconcile(self, now: float) -> None:
@@ -237,6 +242,12 @@ class Roster:
         is_starting = (other.replica.state is State.STARTING for other in self.members.values())
         if not self.started.done() and not any(is_starting):
             self.started.set_result(None)
+
+
+def _goes_by_length(spec: ReplicaSpec) -> bool:
+    rule = spec.suits
+    has_rule = rule is not None and (rule.min_output_tokens > 0 or rule.max_output_tokens < inf)
+    return has_rule or spec.slots <= _FEW_SLOTS
 
 
 def _is_needed(leaving: Member) -> bool:

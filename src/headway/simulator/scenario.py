@@ -14,6 +14,7 @@ from headway.perf.engine_args import apply_engine_args
 from headway.perf.memory import plan_memory
 from headway.scheduler import ReplicaSpec, Request, policy_named
 from headway.scheduler.policies import Policy
+from headway.scheduler.specs import as_set_in, linear_speed
 from headway.simulator.engine_spec import SIMULATED_ARGUMENTS, EngineSpec, engine_spec
 from headway.units import parse_duration
 from headway.workload.model import Call
@@ -122,19 +123,19 @@ def _as_seen(pool: Pool, fleet: Fleet, engine: EngineSpec) -> ReplicaSpec:
         models=frozenset({MODEL}),
         # An answer is resumed only on the same weights.
         traits=frozenset({pool.name if pool.role == "both" else "prefill and decode"}),
-        role=pool.role,
-        cache_tokens=pool.cache_tokens or engine.blocks * engine.block_tokens,
+        cache_tokens=engine.blocks * engine.block_tokens,
         context_tokens=engine.max_tokens,
-        timeouts=pool.timeouts or fleet.timeouts,
+        timeouts=fleet.timeouts,
         restarts=not pool.backends,
-        slo=pool.slo or fleet.slo,
+        slo=fleet.slo,
+        speed=linear_speed(engine.model),
         can_prefill=pool.engine != "sglang",
-        may_be_serial=pool.engine == "ollama" and not pool.max_concurrency,
+        may_be_serial=pool.engine == "ollama",
     )
     slots = seen.slots
     if engine.model.deployment.engine == "llamacpp":
         slots = OLLAMA_SLOTS if pool.engine == "ollama" else engine.max_sequences
-    return replace(seen, slots=pool.max_concurrency or slots)
+    return as_set_in(pool, replace(seen, slots=slots))
 
 
 def _check_fits(deployment: Deployment, pool: Pool, gpus: tuple[Gpu, ...]) -> None:

@@ -160,6 +160,7 @@ class Dialect:
     probe_route: ClassVar[str] = COMPLETIONS
     # Whether a stream reports usage only if `stream_options` asks, and it is safe to ask.
     needs_usage_option: ClassVar[bool] = True
+    may_be_serial: ClassVar[bool] = False  # it queues requests, and does not say how many it runs
     gives_one_choice: ClassVar[bool] = False  # whatever `n` is
     # Request fields that it knows under another name.
     field_names: ClassVar[Mapping[str, str]] = {}

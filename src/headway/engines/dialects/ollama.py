@@ -21,6 +21,7 @@ class _Version(msgspec.Struct):
 class Ollama(base.Dialect):
     name = "ollama"
     health_path = "/api/version"  # /health is always 404
+    may_be_serial = True
     field_names: ClassVar = {"max_completion_tokens": "max_tokens"}  # it ignores the newer name
 
     async def recognises(self, client: EngineClient, listing: base.Listing) -> bool:
