@@ -1,7 +1,17 @@
 """The fleet file: its schema, its reader, and the secrets that it names."""
 
 from headway.config.address import Address
-from headway.config.fleet import Backend, Fleet, Gateway, Limits, Pool, Replicas, Slo, Timeouts
+from headway.config.fleet import (
+    Backend,
+    Fleet,
+    Gateway,
+    Limits,
+    Pool,
+    Replicas,
+    Slo,
+    Tenant,
+    Timeouts,
+)
 from headway.config.overrides import Overrides, resolve_fleet
 from headway.config.reader import read_fleet
 from headway.config.secrets import read_key, read_keys
@@ -16,6 +26,7 @@ __all__ = [
     "Pool",
     "Replicas",
     "Slo",
+    "Tenant",
     "Timeouts",
     "read_fleet",
     "read_key",

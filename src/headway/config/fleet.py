@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from headway.config import values
 from headway.config.address import Address
 from headway.config.values import Parsed
+from headway.errors import InputError, sentence
 from headway.units import GIB, MIB
 
 FORMAT_VERSION = 1
@@ -17,7 +18,9 @@ POLICIES = ("auto", "pack", "prefix", "least-loaded", "round-robin")
 LAUNCHABLE_ENGINES = ("vllm", "sglang", "llamacpp", "transformers")
 ENGINES = (*LAUNCHABLE_ENGINES, "ollama", "trtllm", "openai")
 PRECISIONS = ("bf16", "fp16", "fp32", "fp8", "fp4", "int8", "int4")
+PRIORITIES = ("low", "normal", "high")
 MAX_REPLICAS = 1024
+DEFAULT_TENANT = "default"
 
 Text = Annotated[str, Parsed(values.text)]
 Switch = Annotated[bool, Parsed(values.switch)]
@@ -188,6 +191,28 @@ class Gateway:
 
 
 @dataclass(frozen=True)
+class Tenant:
+    """Those who call with certain keys. `default` is all the others."""
+
+    name: Annotated[str, Parsed(values.name)]
+    api_key_env: Variable | None = None
+    api_key_file: File | None = None
+    weight: Annotated[float, Parsed(values.number(0.001, 1e6))] = 1.0
+    priority: Annotated[str, Parsed(values.one_of(*PRIORITIES))] = "normal"
+    slo: Slo | None = None
+    input_tokens_per_minute: Count | None = None
+    output_tokens_per_minute: Count | None = None
+    own_cache: Switch = False
+
+    def __post_init__(self) -> None:
+        has_keys = self.api_key_env or self.api_key_file
+        if self.name == DEFAULT_TENANT and has_keys:
+            raise ValueError("the default tenant's keys belong under 'gateway'; move them there")
+        if self.name != DEFAULT_TENANT and not has_keys:
+            raise ValueError(f"tenant {self.name!r} has no keys; add api_key_env or api_key_file")
+
+
+@dataclass(frozen=True)
 class Limits:
     body_bytes: Bytes = 32 * MIB
     held_bodies_bytes: Bytes = GIB
@@ -213,12 +238,27 @@ class Fleet:
     gateway: Gateway = Gateway()
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
+    tenants: tuple[Tenant, ...] = ()
+    # The file and line of each item of a list, such as `tenants[0]`, for mistakes found later.
+    places: Mapping[str, str] = field(default_factory=dict, compare=False, metadata={"key": None})
 
     def __post_init__(self) -> None:
         if not self.pools:
             raise ValueError("'pools' is empty; list at least one pool")
         if twice := _repeated([pool.name for pool in self.pools]):
             raise ValueError(f"two pools are named {twice!r}; give each its own name")
+
+    @property
+    def all_tenants(self) -> tuple[Tenant, ...]:
+        """Where any is listed, there is a default one too."""
+        if not self.tenants or any(tenant.name == DEFAULT_TENANT for tenant in self.tenants):
+            return self.tenants
+        return (*self.tenants, Tenant(DEFAULT_TENANT))
+
+    def mistake(self, key: str, number: int, message: str) -> InputError:
+        """An error in an item of the list under `key`."""
+        place = self.places.get(f"{key}[{number}]")
+        return InputError(sentence(f"{place}: {message}" if place else message))
 
 
 def _repeated(items: list[str]) -> str | None:

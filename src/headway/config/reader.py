@@ -1,5 +1,6 @@
 """Reads a fleet file: the record reader, with the rules that only this format has."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,21 @@ class _FleetReader(RecordReader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._timeouts: dict[str, Any] = {}
+        self._places: dict[str, str] = {}
 
     def fleet(self, root: yaml.Node) -> Fleet:
         self._check_version(root, FORMAT_VERSION)
         for key, value in self._entries(root, "the file"):
             if key.value == "timeouts" and not is_null(value):
                 self._timeouts = vars(self._record(Timeouts, value, "timeouts"))
-        fleet: Fleet = self._record(Fleet, root, "")
+        fleet: Fleet = replace(self._record(Fleet, root, ""), places=self._places)
+        _check_tenants(fleet)
         return fleet
+
+    def _value(self, kind: Any, node: yaml.Node, where: str) -> Any:
+        if where.endswith("]"):
+            self._places[where] = self._place(node)
+        return super()._value(kind, node, where)
 
     def _build(self, schema: type, found: dict[str, Any]) -> Any:
         if schema is Timeouts:
@@ -68,3 +76,22 @@ class _FleetReader(RecordReader):
         except OSError:
             return model
         return str(local) if is_path else model
+
+
+def _check_tenants(fleet: Fleet) -> None:
+    """That the keys themselves differ is checked where they are read."""
+    names: set[str] = set()
+    owners = dict.fromkeys((fleet.gateway.api_key_env, fleet.gateway.api_key_file), "'gateway'")
+    for number, tenant in enumerate(fleet.tenants):
+        if tenant.name in names:
+            message = f"two tenants are named {tenant.name!r}; give each its own name"
+            raise fleet.mistake("tenants", number, message)
+        names.add(tenant.name)
+        for source in filter(None, (tenant.api_key_env, tenant.api_key_file)):
+            if source in owners:
+                message = (
+                    f"tenant {tenant.name!r} reads its keys from where {owners[source]} does. "
+                    "A key belongs to one tenant, so give each its own variable or file"
+                )
+                raise fleet.mistake("tenants", number, message)
+            owners[source] = f"tenant {tenant.name!r}"

@@ -131,7 +131,10 @@ class RecordReader:
         return list((merged | own).values())
 
     def _error(self, node: yaml.Node, message: str) -> InputError:
-        return InputError(sentence(f"{self._path}, line {node.start_mark.line + 1}: {message}"))
+        return InputError(sentence(f"{self._place(node)}: {message}"))
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
 
 
 def plain_scalar(text: str) -> Any:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from headway.config import Gateway, read_keys
+from headway.config import Fleet, read_keys
+from headway.config.fleet import DEFAULT_TENANT
 from headway.errors import InputError, quote
 from headway.gateway.problems import Problem
 
@@ -21,9 +22,10 @@ _EXPOSED_HEADERS = "X-Request-Id, X-Headway-Replica, Retry-After"
 
 
 class Access:
-    def __init__(self, settings: Gateway) -> None:
-        self._settings = settings
-        self._api_keys = _keys(settings.api_key_env, settings.api_key_file, API_KEY_VARIABLE)
+    def __init__(self, fleet: Fleet) -> None:
+        self._settings = settings = fleet.gateway
+        self._own_keys = _keys(settings.api_key_env, settings.api_key_file, API_KEY_VARIABLE)
+        self._api_keys = dict(self._own_keys)  # the tenants' too
         self._admin_keys = _keys(
             settings.admin_key_env, settings.admin_key_file, ADMIN_KEY_VARIABLE
         )
@@ -31,15 +33,38 @@ class Access:
         self._known_host = ""  # the last that passed, since it is nearly always the same
         if set(self._api_keys) & set(self._admin_keys):
             raise InputError("The admin key is also an API key. Give it a value of its own.")
+        self.tenant_of: dict[bytes, str] = {}  # by caller; empty where there are no tenants
+        if fleet.tenants:
+            self._add_tenants(fleet)
+        self.needs_key = bool(
+            self._own_keys or (self._api_keys and not settings.allow_unauthenticated)
+        )
         if not (self._is_local or self._api_keys or settings.allow_unauthenticated):
             raise InputError(
                 f"Listening on {settings.host} with no key lets anyone on the network use the "
                 f"models. Set {API_KEY_VARIABLE}, or pass --allow-unauthenticated."
             )
 
-    @property
-    def needs_key(self) -> bool:
-        return bool(self._api_keys)
+    def _add_tenants(self, fleet: Fleet) -> None:
+        self.tenant_of = dict.fromkeys((ANONYMOUS, *self._own_keys.values()), DEFAULT_TENANT)
+        for number, tenant in enumerate(fleet.tenants):
+            try:
+                keys = _keys(tenant.api_key_env, tenant.api_key_file)
+            except InputError as error:
+                raise fleet.mistake("tenants", number, f"tenant {tenant.name!r}: {error}") from None
+            for key, digest in keys.items():
+                owner = self.tenant_of.setdefault(digest, tenant.name)
+                if key in self._admin_keys:
+                    also = "the admin key"
+                elif key in self._own_keys:
+                    also = f"one of the gateway's own, from 'gateway' or {API_KEY_VARIABLE}"
+                elif owner != tenant.name:
+                    also = f"a key of tenant {owner!r}"
+                else:
+                    continue
+                message = f"a key of tenant {tenant.name!r} is also {also}. Give each its own"
+                raise fleet.mistake("tenants", number, message)
+            self._api_keys |= keys
 
     def check_site(self, request: web.BaseRequest) -> dict[str, str]:
         """Refuses what a foreign web page sends. Returns the CORS headers for an allowed one."""
@@ -62,7 +87,7 @@ class Access:
 
     def _check_host(self, host: str) -> None:
         """A page can point its own name at this address, but it then sends that name as Host."""
-        if not host or (self._api_keys and not self._is_local):
+        if not host or (self.needs_key and not self._is_local):
             return
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         name = name.lower().rstrip(".")
@@ -76,7 +101,9 @@ class Access:
 
     def caller(self, request: web.BaseRequest) -> bytes:
         """Checks the API key. Returns a digest that stands for it."""
-        return _authenticate(request, self._api_keys, "an API key") if self._api_keys else ANONYMOUS
+        if self.needs_key:
+            return _authenticate(request, self._api_keys, "an API key")
+        return (self._api_keys and _identify(request, self._api_keys)) or ANONYMOUS
 
     def check_admin(self, request: web.BaseRequest) -> None:
         origin = request.headers.get("Origin")
@@ -89,13 +116,17 @@ class Access:
             raise Problem(403, "origin_not_allowed", "Other origins need the admin key here.")
 
     def check_metrics(self, request: web.BaseRequest) -> None:
+        """They show what every tenant uses, so no tenant's key opens them."""
         if self._admin_keys:
             self.check_admin(request)
-        else:
-            self.caller(request)
+        elif self._own_keys:
+            _authenticate(request, self._own_keys, "an API key of the gateway's own")
+        elif self.needs_key:
+            message = f"Metrics are off until an admin key is set in {ADMIN_KEY_VARIABLE}."
+            raise Problem(403, "admin_disabled", message)
 
 
-def _authenticate(request: web.BaseRequest, keys: dict[bytes, bytes], what: str) -> bytes:
+def _identify(request: web.BaseRequest, keys: dict[bytes, bytes]) -> bytes | None:
     """Every key is compared, in a time that depends only on the length of what was offered."""
     headers = request.headers
     scheme, _, token = headers.get("Authorization", "").partition(" ")
@@ -103,6 +134,12 @@ def _authenticate(request: web.BaseRequest, keys: dict[bytes, bytes], what: str)
         matches = map(hmac.compare_digest, keys, repeat(offered.strip().encode(errors="replace")))
         if digests := list(compress(keys.values(), matches)):
             return digests[0]
+    return None
+
+
+def _authenticate(request: web.BaseRequest, keys: dict[bytes, bytes], what: str) -> bytes:
+    if digest := _identify(request, keys):
+        return digest
     raise Problem(
         401,
         "invalid_api_key",
@@ -111,9 +148,11 @@ def _authenticate(request: web.BaseRequest, keys: dict[bytes, bytes], what: str)
     )
 
 
-def _keys(variable: str | None, file: Path | None, default: str) -> dict[bytes, bytes]:
+def _keys(
+    variable: str | None, file: Path | None, default: str | None = None
+) -> dict[bytes, bytes]:
     """Each key, and the digest that stands for it."""
-    if variable is None and file is None and default in os.environ:
+    if variable is None and file is None and default and default in os.environ:
         variable = default
     keys = (key.encode(errors="replace") for key in read_keys(variable, file))
     return {key: hashlib.sha256(key).digest() for key in keys}

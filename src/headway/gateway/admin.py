@@ -1,10 +1,11 @@
-"""Routes that list, add, drain, restore and remove replicas while the gateway serves."""
+"""Routes that show the gateway's state, and add, drain, restore and remove replicas."""
 
 import msgspec
 from aiohttp import web
 
 from headway.config import Backend
 from headway.errors import InputError, quote, suggest
+from headway.gateway.accounts import Accounts
 from headway.gateway.documents import convert, decode_object
 from headway.gateway.inference import Visit
 from headway.gateway.member import Member
@@ -19,8 +20,12 @@ class _NewReplica(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Admin:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, accounts: Accounts) -> None:
         self._roster = roster
+        self._accounts = accounts
+
+    async def list_tenants(self, _: Visit) -> web.StreamResponse:
+        return json_response({"tenants": [a.as_json() for a in self._accounts.by_name.values()]})
 
     async def list_replicas(self, _: Visit) -> web.StreamResponse:
         return json_response({"replicas": [m.as_json() for m in self._roster.members.values()]})

@@ -11,6 +11,7 @@ from aiohttp import web
 from headway.engines.dialects.base import ALL_ROUTES, MESSAGES
 from headway.errors import quote, suggest
 from headway.gateway.access import ANONYMOUS, Access
+from headway.gateway.accounts import Accounts
 from headway.gateway.admin import Admin
 from headway.gateway.bodies import Bodies
 from headway.gateway.inference import Inference, Visit
@@ -38,6 +39,7 @@ class App:
         self,
         roster: Roster,
         access: Access,
+        accounts: Accounts,
         bodies: Bodies,
         metrics: Metrics,
         log: Log,
@@ -47,10 +49,11 @@ class App:
         self.is_draining = False
         self.active = 0
         self._roster = roster
+        self._accounts = accounts
         self._bodies = bodies
         self._metrics = metrics
         self._log = log
-        routes = self._routes(Inference(roster, metrics, recorder), Admin(roster))
+        routes = self._routes(Inference(roster, metrics, recorder), Admin(roster, accounts))
         self._exact = {route.path: route for route in routes if "{" not in route.path}
         self._patterns = [(_pattern(route.path), route) for route in routes if "{" in route.path]
 
@@ -77,6 +80,7 @@ class App:
             Route("/admin/replicas/{name}", {"GET": admin.show, "DELETE": admin.remove}),
             Route("/admin/replicas/{name}/drain", {"POST": admin.drain}),
             Route("/admin/replicas/{name}/restore", {"POST": admin.restore}),
+            Route("/admin/tenants", {"GET": admin.list_tenants}),
         ]
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -149,9 +153,11 @@ class App:
                 return _preflight(http, allowed)
             message = f"{route.path} takes {allowed}."
             raise Problem(405, "method_not_allowed", message, headers={"Allow": allowed})
-        caller = ANONYMOUS
+        caller, account = ANONYMOUS, None
         if route.path.startswith("/v1/"):
             caller = self.access.caller(http)
+            if account := self._accounts.by_caller.get(caller):
+                record.tenant = account.name
             if self.is_draining:
                 raise Problem(503, "shutting_down", "The gateway is stopping.", retry_after_s=1)
         elif route.path == "/metrics":
@@ -160,7 +166,8 @@ class App:
             self.access.check_admin(http)
         body = await self._bodies.read(http) if http.method == "POST" else b""
         try:
-            return await handler(Visit(http, caller, body, record, headers, arrived_at), *arguments)
+            visit = Visit(http, caller, body, record, headers, arrived_at, account)
+            return await handler(visit, *arguments)
         finally:
             self._bodies.release(body)
 
@@ -176,6 +183,8 @@ class App:
         if record.duration_ms is None:
             record.duration_ms = milliseconds(self._roster.dispatcher.now() - arrived_at)
         self._metrics.requests[record.route, record.outcome] += 1
+        if record.tenant and record.route in ALL_ROUTES:
+            self._accounts.count(record.tenant, record)
         self._log.access(record)
 
     async def _health(self, _: Visit) -> web.StreamResponse:

@@ -169,10 +169,15 @@ class Call(msgspec.Struct):
     edits: dict[str, Any] = {}
     cache_key: str | None = None  # the client's name for the prompts that share its prefix
     length_guess: float | None = None
+    tenant_salt: str = ""  # for the engines that take one
 
 
 def parse_call(
-    route: str, body: bytes, caller: bytes, wants_guess: Callable[[str], bool] | None = None
+    route: str,
+    body: bytes,
+    caller: bytes,
+    tenant_salt: str = "",
+    wants_guess: Callable[[str], bool] | None = None,
 ) -> Call:
     """`caller` stands for the client's key, and `wants_guess` takes a model. Raises `Problem`."""
     document = decode_object(body)
@@ -184,7 +189,8 @@ def parse_call(
     size = sum(map(len, text)) + len(text)
     if size > MAX_KEYED_BYTES:
         del text[bisect_left(list(accumulate(map(len, text))), MAX_KEYED_BYTES) + 1 :]
-    namespace = f"{parsed.model}\0{edits.get('cache_salt', '')}\0{edits.get('extra_key', '')}"
+    salt = edits.get("cache_salt", tenant_salt)
+    namespace = f"{parsed.model}\0{salt}\0{edits.get('extra_key', '')}"
     limit = parsed.max_completion_tokens or parsed.max_output_tokens or parsed.max_tokens or 0
     if route == EMBEDDINGS:
         if parsed.stream:
@@ -207,6 +213,7 @@ def parse_call(
         field_names=names,
         usage_options=_asking_for_usage(document.get("stream_options")) if parsed.stream else None,
         edits=edits,
+        tenant_salt=tenant_salt,
     )
     if type(parsed.prompt_cache_key) is str:
         call.cache_key = parsed.prompt_cache_key

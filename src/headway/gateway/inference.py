@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 
 from headway.engines.dialects.base import EMBEDDINGS, RESPONSES, SEVERAL_CHOICES
 from headway.errors import quote, suggest
+from headway.gateway.accounts import Account
 from headway.gateway.calls import Call, parse_call
 from headway.gateway.exchange import Exchange
 from headway.gateway.hints import conversation_key
@@ -19,13 +20,14 @@ from headway.gateway.member import Member
 from headway.gateway.metrics import Metrics
 from headway.gateway.problems import Problem, json_response
 from headway.gateway.recording import Recorder
-from headway.gateway.records import Outcome, Record, milliseconds
+from headway.gateway.records import Outcome, Record, Tokens, milliseconds
 from headway.gateway.roster import Model, Roster
-from headway.scheduler import Request, State
+from headway.scheduler import Refusal, Request, State
 
 MAX_HELD_RESPONSES = 50_000
 _MAX_ID_LENGTH = 256
 _LATELY_S = 300.0
+_NOT_OUR_DOING = (Outcome.INVALID, Outcome.CANCELLED)
 
 
 class Visit(Struct, frozen=True):
@@ -37,6 +39,7 @@ class Visit(Struct, frozen=True):
     record: Record
     headers: dict[str, str]
     arrived_at: float
+    account: Account | None
 
 
 class _Holder(NamedTuple):
@@ -54,7 +57,9 @@ class Inference:
         self._responses: OrderedDict[str, _Holder] = OrderedDict()  # least recently used first
 
     def generate(self, visit: Visit, route: str) -> Awaitable[web.StreamResponse]:
-        call = parse_call(route, visit.body, visit.caller, self._wants_length_guess)
+        account = visit.account
+        salt = account.cache_salt if account else ""
+        call = parse_call(route, visit.body, visit.caller, salt, self._wants_length_guess)
         model = self._model(call.model)
         if route not in model.routes:
             raise _unsupported(call, model)
@@ -78,6 +83,7 @@ class Inference:
             quiet=not call.streamed or call.has_tools,
             needs=frozenset(needs),
             choices=call.choices,
+            tenant=account.tenant if account else None,
             conversation_key=conversation_key(
                 visit.http.headers, call.cache_key, visit.caller, call.model
             ),
@@ -178,10 +184,13 @@ class Inference:
         try:
             return await exchange.run()
         except Problem as problem:
-            record.outcome = Outcome.of_status(problem.status)
+            record.outcome, record.error = Outcome.of_status(problem.status), problem.code
             raise
         finally:
             self._account(visit, call, model, exchange)
+            if request.tenant:
+                _charge(record, call, request, exchange)
+            self._hold_to_goal(visit, request, model, exchange)
 
     def _account(self, visit: Visit, call: Call, model: Model, exchange: Exchange) -> None:
         record, usage, now = visit.record, exchange.usage, self._roster.dispatcher.now()
@@ -210,23 +219,44 @@ class Inference:
                 record, call, input_tokens, 0 if call.route == EMBEDDINGS else length
             )
 
+    def _hold_to_goal(
+        self, visit: Visit, request: Request, model: Model, exchange: Exchange
+    ) -> None:
+        record, tenant = visit.record, request.tenant
         pool = (exchange.member or model.members[0]).pool
-        if (
-            pool.slo
-            and call.streamed
-            and record.outcome not in (Outcome.INVALID, Outcome.CANCELLED)
-        ):
-            met = (
-                is_completed
-                and first_token_at is not None
-                and pool.slo.is_met(
-                    first_token_at - visit.arrived_at,
-                    now - first_token_at,
-                    usage.input_tokens or model.tokens.estimate(call.text_bytes),
-                    output_tokens // call.choices,
-                )
+        goal = (tenant and tenant.terms.slo) or pool.slo
+        if not (goal and request.streamed) or record.outcome in _NOT_OUR_DOING:
+            return
+        if record.error == Refusal.RATE_LIMITED:
+            return  # it was promised nothing
+        usage, first_token_at = exchange.usage, exchange.first_token_at
+        met = (
+            record.outcome is Outcome.COMPLETED
+            and first_token_at is not None
+            and goal.is_met(
+                first_token_at - visit.arrived_at,
+                self._roster.dispatcher.now() - first_token_at,
+                usage.input_tokens or request.input_tokens,
+                (usage.output_tokens or exchange.streamed_tokens) // request.choices,
             )
-            self._metrics.goal[pool.name, met] += 1
+        )
+        self._metrics.goal[pool.name, met] += 1
+        if tenant:
+            record.slo_met = met
+
+
+def _charge(record: Record, call: Call, request: Request, exchange: Exchange) -> None:
+    """What an engine did not count, as it cannot for a stream that was left, is estimated."""
+    member, usage, streamed = exchange.member, exchange.usage, exchange.streamed_tokens
+    if member and (streamed or record.outcome in (Outcome.COMPLETED, Outcome.CANCELLED)):
+        is_whole = record.outcome is Outcome.COMPLETED
+        record.charged_tokens = Tokens(
+            input=usage.input_tokens or request.input_tokens,
+            cached=usage.cached_tokens or 0,
+            output=(is_whole and usage.output_tokens) or max(usage.output_tokens or 0, streamed),
+        )
+        if call.tenant_salt and member.link and not member.link.info.dialect.takes_cache_salt:
+            member.warn_once("it takes no cache salt, so own_cache keeps nothing apart in it.")
 
 
 def _errand(call: Call, need: str) -> Request:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from headway.gateway.accounts import Account, Accounts
 from headway.gateway.records import Record
 from headway.scheduler import Scheduler, State
 from headway.scheduler.pace import Average
@@ -79,10 +80,12 @@ class Metrics:
         self,
         scheduler: Scheduler,
         members: Callable[[], Iterable[Member]],
+        accounts: Accounts,
         gauges: dict[str, tuple[str, Callable[[], float]]],
     ) -> None:
         self._scheduler = scheduler
         self._members = members
+        self._accounts = accounts
         self._gauges = gauges
         self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
         self.goal: Counter[tuple[str, bool]] = Counter()  # by pool, and whether it was met
@@ -124,6 +127,19 @@ class Metrics:
             kind = "counter" if name.endswith("_total") else "gauge"
             yield _family(kind, name, text, (), [((), read())])
         yield from _replica_families(members)
+        if accounts := list(self._accounts.by_name.values()):
+            yield from _tenant_families(accounts)
+
+
+def _tenant_families(accounts: list[Account]) -> Iterator[Metric]:
+    requests = (((a.name, outcome), n) for a in accounts for outcome, n in a.requests.items())
+    text = "A tenant's requests, by how they ended."
+    yield _family("counter", "tenant_requests", text, ("tenant", "outcome"), requests)
+    tokens = (((a.name, kind), n) for a in accounts for kind, n in a.tokens.items())
+    yield _family("counter", "tenant_tokens", "Tokens charged.", ("tenant", "kind"), tokens)
+    goal = (((a.name, str(met).lower()), a.goal[met]) for a in accounts for met in (True, False))
+    text = "A tenant's streamed requests against its goal."
+    yield _family("counter", "tenant_slo_requests", text, ("tenant", "met"), goal)
 
 
 def _replica_families(members: list[Member]) -> Iterator[Metric]:

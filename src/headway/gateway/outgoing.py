@@ -68,6 +68,8 @@ def body_for(call: Call, dialect: Dialect, engine_model: str) -> bytes:
     edits = dict(call.edits)
     if engine_model != call.model:
         edits["model"] = engine_model
+    if call.tenant_salt and dialect.takes_cache_salt:
+        edits.setdefault("cache_salt", call.tenant_salt)  # a client's own is narrower still
     if adds_usage_option(call, dialect):
         edits["stream_options"] = call.usage_options
     for name, engine_name in dialect.field_names.items():

@@ -53,7 +53,7 @@ def check(fleet: Fleet) -> Report:
     warnings = check_servable(fleet)
     launcher = LocalLauncher(Path(), print)
     steps: list[Callable[[], object]] = [
-        partial(Access, fleet.gateway),
+        partial(Access, fleet),
         partial(server_tls, fleet.gateway),
         partial(_check_places, fleet.gateway),
         *(

@@ -5,6 +5,7 @@ from enum import StrEnum
 from functools import partial
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 
 class Outcome(StrEnum):
@@ -21,6 +22,12 @@ class Outcome(StrEnum):
         if status < 400:
             return cls.COMPLETED
         return cls.INVALID if status < 500 or status == 501 else cls.FAILED
+
+
+class Tokens(msgspec.Struct, frozen=True, gc=False):
+    input: int
+    cached: int  # of the input
+    output: int
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
@@ -43,6 +50,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    # Left out where there are no tenants, or they do not apply.
+    tenant: str | UnsetType = UNSET
+    charged_tokens: Tokens | UnsetType = UNSET
+    slo_met: bool | UnsetType = UNSET
 
 
 def milliseconds(seconds: float) -> float:

@@ -19,6 +19,7 @@ from headway.config import Address, Fleet
 from headway.engines import LocalLauncher, open_session
 from headway.errors import HeadwayError
 from headway.gateway.access import API_KEY_VARIABLE, Access
+from headway.gateway.accounts import Accounts
 from headway.gateway.app import App
 from headway.gateway.bodies import Bodies
 from headway.gateway.dispatcher import Dispatcher
@@ -108,10 +109,17 @@ class _Service:
         self._launcher = LocalLauncher(default_log_dir(), log.say)
         self._roster = Roster(self._dispatcher, self._launcher, session, log.say, self._spawn)
         self._bodies = Bodies(fleet.limits)
+        self._accounts = Accounts()
         self._metrics = self._new_metrics()
         self._recorder = Recorder(log.say)
         self._app = App(
-            self._roster, Access(fleet.gateway), self._bodies, self._metrics, log, self._recorder
+            self._roster,
+            Access(fleet),
+            self._accounts,
+            self._bodies,
+            self._metrics,
+            log,
+            self._recorder,
         )
         self._listener = Listener(self._app.handle, self._app.refuse_unreadable, fleet.limits)
 
@@ -121,7 +129,7 @@ class _Service:
             "held_body_bytes": ("Request bodies in memory.", lambda: self._bodies.held_bytes),
             "dropped_log_lines_total": ("Access lines lost.", lambda: self._log.dropped_lines),
         }
-        return Metrics(self._scheduler, self._roster.members.values, gauges)
+        return Metrics(self._scheduler, self._roster.members.values, self._accounts, gauges)
 
     async def run(self, announce: Callable[[Ready], None]) -> None:
         settings = self._fleet.gateway
@@ -155,7 +163,7 @@ class _Service:
     def _prepare(self, fleet: Fleet) -> Callable[[], None]:
         """Does all that can fail. What it returns puts the fleet into effect, and cannot."""
         warnings = check_servable(fleet)
-        access = Access(fleet.gateway)
+        access = Access(fleet)
         server_tls(fleet.gateway)
         wanted = wanted_replicas(fleet, self._launcher)
         check_recording(fleet.gateway.record)
@@ -164,6 +172,7 @@ class _Service:
 
         def commit() -> None:
             self._fleet, self._app.access = fleet, access
+            self._accounts.apply(fleet, access.tenant_of)
             self._scheduler.policy = policy_named(fleet.policy)
             self._scheduler.limits = self._bodies.limits = self._listener.limits = fleet.limits
             server_tls(fleet.gateway, into=self._tls)
@@ -182,12 +191,15 @@ class _Service:
         return Ready(
             url=str(Address(host, port, tls=self._tls is not None)),
             models=list(dict.fromkeys(name for m in serving for name in reversed(m.names))),
-            key_variable=(settings.api_key_env or API_KEY_VARIABLE)
-            if self._app.access.needs_key
-            else None,
+            key_variable=self._key_variable() if self._app.access.needs_key else None,
             is_serving=bool(serving),
             emulated=list(dict.fromkeys(name for member in emulated for name in member.names)),
         )
+
+    def _key_variable(self) -> str:
+        """For the example that a user is shown."""
+        named = (each.api_key_env for each in self._fleet.tenants)
+        return self._fleet.gateway.api_key_env or next(filter(None, named), API_KEY_VARIABLE)
 
     async def _keep_ticking(self) -> None:
         while True:

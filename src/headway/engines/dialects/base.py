@@ -161,6 +161,7 @@ class Dialect:
     # Whether a stream reports usage only if `stream_options` asks, and it is safe to ask.
     needs_usage_option: ClassVar[bool] = True
     may_be_serial: ClassVar[bool] = False  # it queues requests, and does not say how many it runs
+    takes_cache_salt: ClassVar[bool] = False  # prompts with different salts share no cache
     gives_one_choice: ClassVar[bool] = False  # whatever `n` is
     # Request fields that it knows under another name.
     field_names: ClassVar[Mapping[str, str]] = {}

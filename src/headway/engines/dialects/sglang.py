@@ -58,6 +58,7 @@ class SGLang(base.Dialect):
     name = "sglang"
     splitting = _BothAtOnce()
     health_path = "/ready"  # its /health generates a token and takes a second
+    takes_cache_salt = True
     scrape_every_s = 1.0
     prompt_fields = (
         *("model", "prompt", "messages", "tools", "tool_choice", "reasoning_effort"),

@@ -79,6 +79,7 @@ def _transfer(request: Fields, parameters: Fields) -> dict[str, Any]:
 class VLLM(base.Dialect):
     name = "vllm"
     splitting = _OneAfterTheOther()
+    takes_cache_salt = True
     scrape_every_s = 1.0
     prompt_fields = _PROMPT_FIELDS
     # The first without the second is a 400.
