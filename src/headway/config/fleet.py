@@ -102,6 +102,24 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
+class When:
+    """The requests that a pool is for. Their output is the length that is expected."""
+
+    min_input_tokens: Count | None = None
+    max_input_tokens: Count | None = None
+    min_output_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+
+    def __post_init__(self) -> None:
+        if not any(vars(self).values()):
+            raise ValueError("it has no rule; add one, such as max_input_tokens, or remove it")
+        for side in ("input_tokens", "output_tokens"):
+            least, most = getattr(self, f"min_{side}"), getattr(self, f"max_{side}")
+            if least and most and least > most:
+                raise ValueError(f"min_{side} ({least}) is above max_{side} ({most}); swap them")
+
+
+@dataclass(frozen=True)
 class Emulated:
     """What `serve --emulate` knows of a pool, and its engines do not say."""
 
@@ -135,11 +153,15 @@ class Pool:
     slo: Slo | None = None
     timeouts: Timeouts | None = None
     expect: Expect | None = None
+    when: When | None = None
+    lossy: Switch = False
     emulated: Emulated | None = field(default=None, metadata={"key": None})
 
     def __post_init__(self) -> None:
         if self.kv_events and self.engine not in (None, "vllm", "sglang"):
             raise ValueError(f"{self.engine} publishes no KV events; remove kv_events")
+        if self.when and self.role == "decode":
+            raise ValueError("'when' chooses where a prompt is read; move it to a prefill pool")
         if self.backends:
             self._check_attached()
         elif self.model is None:
@@ -203,6 +225,7 @@ class Tenant:
     input_tokens_per_minute: Count | None = None
     output_tokens_per_minute: Count | None = None
     own_cache: Switch = False
+    allow_lossy: Switch = False
 
     def __post_init__(self) -> None:
         has_keys = self.api_key_env or self.api_key_file

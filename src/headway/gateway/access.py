@@ -18,7 +18,7 @@ from headway.gateway.problems import Problem
 API_KEY_VARIABLE = "HEADWAY_API_KEY"
 ADMIN_KEY_VARIABLE = "HEADWAY_ADMIN_KEY"
 ANONYMOUS = b""
-_EXPOSED_HEADERS = "X-Request-Id, X-Headway-Replica, Retry-After"
+_EXPOSED_HEADERS = "X-Request-Id, X-Headway-Replica, X-Headway-Pool, Retry-After"
 
 
 class Access:

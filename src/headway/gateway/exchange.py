@@ -15,14 +15,21 @@ from headway.gateway import outgoing, resume
 from headway.gateway.calls import Call
 from headway.gateway.listener import Outlet
 from headway.gateway.member import Link, Member
-from headway.gateway.problems import AttemptError, Problem, engine_refusal
+from headway.gateway.problems import (
+    AttemptError,
+    Problem,
+    engine_refusal,
+    refused,
+    shutting_down,
+    went_silent,
+)
 from headway.gateway.records import Outcome, Record, milliseconds
 from headway.gateway.roster import Roster
 from headway.gateway.split import Split
 from headway.gateway.streams import ChunkStream, EventStream, TypedStream
 from headway.gateway.upstream import Reply
 from headway.gateway.usage import read_usage
-from headway.scheduler import Dispatch, Fault, Refusal, Reject, Request, Usage
+from headway.scheduler import Dispatch, Fault, Reject, Request, Usage
 from headway.units import MIB
 
 # An unstreamed answer up to this size is read whole, so that one cut short can be tried again.
@@ -30,18 +37,10 @@ MAX_BUFFERED_BYTES = MIB
 _KEEP_ALIVE_S = 15.0
 _NOT_RETURNED = outgoing.HOP_BY_HOP | {
     *(b"content-length", b"server", b"set-cookie", b"alt-svc", b"vary"),
-    *(b"strict-transport-security", b"x-request-id", b"x-headway-replica"),
+    *(b"strict-transport-security", b"x-request-id", b"x-headway-replica", b"x-headway-pool"),
 }
 _LEADING_ID = re.compile(rb'\s*\{[^{\[]{0,1000}?"id"\s*:\s*"([\w-]+)"')
 _STREAM_HEADERS = {b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
-_REFUSALS = {
-    Refusal.QUEUE_FULL: (429, "The queue for this model is full. Try again shortly."),
-    Refusal.QUEUE_TIMEOUT: (429, "No replica had room within the time limit. Try again shortly."),
-    Refusal.RATE_LIMITED: (429, "This key is over its limit of tokens a minute. Slow down."),
-    Refusal.OVERLOADED: (429, "The fleet is too busy to meet this key's goal. Try again shortly."),
-    Refusal.NO_REPLICA: (503, "No replica that can take this request is up. Try again shortly."),
-    Refusal.ATTEMPTS_USED: (502, "Every attempt at this request failed."),
-}
 
 
 class _Answer(msgspec.Struct):
@@ -121,7 +120,7 @@ class Exchange:
                 await self._decided
             verdict, self._verdict = self._verdict, None
             if verdict is None or self._is_stopped:
-                raise _shutting_down()
+                raise shutting_down()
             if isinstance(verdict, Reject):
                 raise self._refusal(verdict, failure)
             self.member = member = self._roster.members[verdict.replica.name]
@@ -136,14 +135,14 @@ class Exchange:
             self._attempting = task = asyncio.current_task()
             try:
                 if self._is_aborted:
-                    raise _went_silent()
+                    raise went_silent()
                 response = await self._attempt(member, link)
             except asyncio.CancelledError:
                 if not (self._is_aborted and task and task.uncancel() == 0):
                     raise  # the client left
                 if self._is_stopped:
-                    raise _shutting_down() from None
-                failure, result = _went_silent(), Fault.SILENT
+                    raise shutting_down() from None
+                failure, result = went_silent(), Fault.SILENT
             except AttemptError as error:
                 failure, result = error.with_traceback(None), error.fault
             except Problem:
@@ -162,8 +161,7 @@ class Exchange:
         """What an engine said is of more use to the client than that none is left to ask."""
         if failure and failure.fault is not Fault.UNREACHABLE:
             return failure.problem
-        status, message = _REFUSALS[verdict.refusal]
-        return Problem(status, verdict.refusal, message, retry_after_s=verdict.retry_after_s)
+        return refused(verdict)
 
     def _after_failure(
         self, failure: AttemptError, member: Member, link: Link
@@ -210,6 +208,7 @@ class Exchange:
         strips_usage = call.streamed and outgoing.adds_usage_option(call, dialect)
         if self._outlet is None:
             self._headers["X-Headway-Replica"] = member.name
+            self._headers["X-Headway-Pool"] = member.pool.name
         else:
             assert isinstance(stream, ChunkStream)
             continuation = await resume.plan_continuation(
@@ -262,6 +261,7 @@ class Exchange:
         self._record.replicas.append(decoder.name)
         if self._outlet is None:
             self._headers["X-Headway-Replica"] = decoder.name
+            self._headers["X-Headway-Pool"] = decoder.pool.name
 
     async def _relay_stream(
         self, reply: Reply, dialect: Dialect, strips_usage: bool
@@ -380,12 +380,3 @@ class Exchange:
 @lru_cache(maxsize=64)
 def _is_returned(header: bytes) -> bool:
     return header not in _NOT_RETURNED and not header.startswith(b"access-control-")
-
-
-def _went_silent() -> AttemptError:
-    message = "The engine went silent past its deadline. Send the request again."
-    return AttemptError(Fault.SILENT, Problem(504, "engine_timeout", message))
-
-
-def _shutting_down() -> Problem:
-    return Problem(503, "shutting_down", "The gateway is stopping. Try again.", retry_after_s=1)

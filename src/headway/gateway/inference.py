@@ -23,6 +23,7 @@ from headway.gateway.recording import Recorder
 from headway.gateway.records import Outcome, Record, Tokens, milliseconds
 from headway.gateway.roster import Model, Roster
 from headway.scheduler import Refusal, Request, State
+from headway.scheduler.specs import EXACT
 
 MAX_HELD_RESPONSES = 50_000
 _MAX_ID_LENGTH = 256
@@ -64,6 +65,10 @@ class Inference:
         if route not in model.routes:
             raise _unsupported(call, model)
         needs = {route}
+        if not (account and account.settings.allow_lossy):
+            if EXACT not in model.routes:
+                raise _only_lossy(call)
+            needs.add(EXACT)
         if call.choices > 1:
             if SEVERAL_CHOICES not in model.routes:
                 message = (
@@ -269,6 +274,14 @@ def _errand(call: Call, need: str) -> Request:
         quiet=not call.streamed,
         needs=frozenset({need}),
     )
+
+
+def _only_lossy(call: Call) -> Problem:
+    message = (
+        f"Only lossy pools serve {quote(call.model)}, and this key's tenant does not allow them. "
+        "Use another model, or set allow_lossy for the tenant in the fleet file."
+    )
+    return Problem(403, "lossy_not_allowed", message, param="model")
 
 
 def _unsupported(call: Call, model: Model) -> Problem:

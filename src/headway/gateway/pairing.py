@@ -28,6 +28,11 @@ def check_pairs(pools: Sequence[Pool], engine_of: Callable[[Pool], str | None]) 
             both = f"Pools {pool.name!r} and {other.name!r} hand KV caches to each other, but run"
             if engine and (others := engine_of(other)) and engine != others:
                 raise InputError(f"{both} {engine} and {others}. Give them the same engine.")
+            if pool.lossy != other.lossy:
+                raise InputError(
+                    f"Pools {pool.name!r} and {other.name!r} work on the same requests, and only "
+                    "one is lossy. Set lossy on both, or on neither."
+                )
             if not (pool.backends or other.backends) and pool.model != other.model:
                 raise InputError(f"{both} {pool.model} and {other.model}. Give them one model.")
 

@@ -93,6 +93,11 @@ def check_servable(fleet: Fleet) -> list[str]:
     for pool in fleet.pools:
         if pool.launch_count:
             check_pool(pool)
+        if pool.lossy and not any(tenant.allow_lossy for tenant in fleet.tenants):
+            warnings.append(
+                f"Pool {pool.name!r} is lossy and no tenant allows that, so it will stand idle. "
+                "To let every caller use it, add 'tenants: [{name: default, allow_lossy: true}]'."
+            )
         if pool.replicas and pool.replicas.min != pool.replicas.max:
             warnings.append(
                 f"Pool {pool.name!r} will run {pool.launch_count} replicas: this Headway does not "

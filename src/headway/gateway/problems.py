@@ -7,10 +7,18 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from headway.scheduler import Fault
+from headway.scheduler import Fault, Refusal, Reject
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MAX_ENGINE_MESSAGE = 4000
+_REFUSALS = {
+    Refusal.QUEUE_FULL: (429, "The queue for this model is full. Try again shortly."),
+    Refusal.QUEUE_TIMEOUT: (429, "No replica had room within the time limit. Try again shortly."),
+    Refusal.RATE_LIMITED: (429, "This key is over its limit of tokens a minute. Slow down."),
+    Refusal.OVERLOADED: (429, "The fleet is too busy to meet this key's goal. Try again shortly."),
+    Refusal.NO_REPLICA: (503, "No replica that can take this request is up. Try again shortly."),
+    Refusal.ATTEMPTS_USED: (502, "Every attempt at this request failed."),
+}
 
 
 class Problem(Exception):  # noqa: N818 - as in "problem details"
@@ -100,6 +108,20 @@ def engine_refusal(status: int, body: bytes, retry_after: bytes | None = None) -
     if status < 500 or status == 501:
         return problem
     return AttemptError(Fault.ERROR, problem)
+
+
+def refused(verdict: Reject) -> Problem:
+    status, message = _REFUSALS[verdict.refusal]
+    return Problem(status, verdict.refusal, message, retry_after_s=verdict.retry_after_s)
+
+
+def went_silent() -> AttemptError:
+    message = "The engine went silent past its deadline. Send the request again."
+    return AttemptError(Fault.SILENT, Problem(504, "engine_timeout", message))
+
+
+def shutting_down() -> Problem:
+    return Problem(503, "shutting_down", "The gateway is stopping. Try again.", retry_after_s=1)
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:

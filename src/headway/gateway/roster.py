@@ -21,6 +21,8 @@ from headway.scheduler import Event, Replica, ReplicaSpec, State, StateChanged, 
 from headway.scheduler.pace import Pace
 
 Wanted = list[tuple[Pool, Recipe]]
+# The settings of a launched pool that hold for a backend added to it.
+_KEPT_BY_A_BACKEND = ("name", "model", "role", "slo", "timeouts", "kv_events", "when", "lossy")
 _FEW_SLOTS = 16  # so few that any burst will wait
 
 
@@ -136,10 +138,8 @@ class Roster:
                 raise InputError(f"Pool {pool.name!r} has {backend.url} already.")
             refuse_own_address(backend.url, self.listening)
             if not pool.backends:
-                blank = Pool(pool.name, pool.model, public_name(pool), pool.role, slo=pool.slo)
-                pool = replace(
-                    blank, backends=(backend,), timeouts=pool.timeouts, kv_events=pool.kv_events
-                )
+                kept = {name: getattr(pool, name) for name in _KEPT_BY_A_BACKEND}
+                pool = Pool(served_as=public_name(pool), backends=(backend,), **kept)
             recipe = Recipe.attached(pool, backend)
         member = self._enrol(pool, recipe)
         self.changed()

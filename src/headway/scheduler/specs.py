@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from headway.config import Pool
 from headway.scheduler.forecast import SEQUENCE_TOKENS, Speed, prefill_work
-from headway.scheduler.replica import ReplicaSpec
+from headway.scheduler.replica import ReplicaSpec, Shape
 
 if TYPE_CHECKING:
     from headway.perf.step import StepModel
 
+# The trait of a pool that is not lossy, which a request needs unless its tenant allows those.
+EXACT = "exact answers"
 # The line goes through one request alone, and a batch of this size, with this much context each.
 _BATCH = 48
 _CONTEXT_TOKENS = 1500
@@ -21,8 +23,11 @@ _LEAST_S = 1e-10  # a forecast follows logarithms
 
 def as_set_in(pool: Pool, spec: ReplicaSpec) -> ReplicaSpec:
     """`spec` is what the engine says, which the pool's own settings overrule."""
+    rules = vars(pool.when) if pool.when else {}
     return replace(
         spec,
+        traits=spec.traits if pool.lossy else spec.traits | {EXACT},
+        suits=Shape(**{name: n for name, n in rules.items() if n}) if rules else None,
         role=pool.role,
         slots=pool.max_concurrency or spec.slots,
         may_be_serial=spec.may_be_serial and not pool.max_concurrency,

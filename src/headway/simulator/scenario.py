@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from headway.catalog import Gpu, find_gpu, find_model
 from headway.config import Fleet, Limits, Pool, Slo, values
+from headway.config.fleet import DEFAULT_TENANT
 from headway.errors import InputError, quote, sentence, suggest
 from headway.perf import caveats, remedies
 from headway.perf.deployment import Deployment, check, deploy
@@ -14,7 +15,7 @@ from headway.perf.engine_args import apply_engine_args
 from headway.perf.memory import plan_memory
 from headway.scheduler import ReplicaSpec, Request, policy_named
 from headway.scheduler.policies import Policy
-from headway.scheduler.specs import as_set_in, linear_speed
+from headway.scheduler.specs import EXACT, as_set_in, linear_speed
 from headway.simulator.engine_spec import SIMULATED_ARGUMENTS, EngineSpec, engine_spec
 from headway.units import parse_duration
 from headway.workload.model import Call
@@ -22,6 +23,7 @@ from headway.workload.model import Call
 MODEL = "model"  # a scenario serves one, so the scheduler need not know its name
 OLLAMA_SLOTS = 4  # what the gateway sends Ollama at once, since it does not say how many it takes
 _SHORT_REQUEST_TOKENS = 256
+_ALLOW_LOSSY = "Allow it for a trace with 'tenants: [{name: default, allow_lossy: true}]'."
 _FAULT = re.compile(r"([^:]*):([^@]+)@(.+)")
 
 
@@ -77,7 +79,10 @@ def scenario_for(
     cold_start: bool = False,
 ) -> Scenario:
     """Of the pool so named, and those that share its traffic."""
-    pools = tuple(simulated_pool(each, fleet, gpus) for each in _sharing(fleet.pools, pool))
+    sharing = _sharing(fleet.pools, pool)
+    first, *others = (simulated_pool(each, fleet, gpus) for each in sharing)
+    barred = _barred(sharing, fleet)
+    pools = (replace(first, notes=(*first.notes, *_trace_notes(sharing, barred, fleet))), *others)
     roles = {each.as_seen.role for each in pools}
     if len(halves := roles - {"both"}) == 1:
         role = halves.pop()
@@ -88,7 +93,32 @@ def scenario_for(
     names = [name for each in pools for name in each.replica_names]
     mishaps = tuple(read_fault(text, names) for text in faults)
     policy = policy_named(fleet.policy)
-    return Scenario(pools, policy, fleet.policy, fleet.limits, mishaps, cold_start)
+    describe = _need_exact_answer if barred else None
+    return Scenario(pools, policy, fleet.policy, fleet.limits, mishaps, cold_start, None, describe)
+
+
+def _barred(pools: list[Pool], fleet: Fleet) -> list[Pool]:
+    """The lossy pools, unless the default tenant allows them: a trace is taken to be its own."""
+    if any(tenant.name == DEFAULT_TENANT and tenant.allow_lossy for tenant in fleet.tenants):
+        return []
+    barred = [pool for pool in pools if pool.lossy]
+    if len(barred) == len(pools):
+        raise InputError(f"Only lossy pools serve this model. {_ALLOW_LOSSY}")
+    return barred
+
+
+def _need_exact_answer(_: Call, request: Request) -> None:
+    request.needs |= {EXACT}
+
+
+def _trace_notes(pools: list[Pool], barred: list[Pool], fleet: Fleet) -> Iterable[str]:
+    """What the gateway would go by, and a trace does not say."""
+    if fleet.tenants:
+        yield "A trace names no tenants, so their weights, goals and limits are not simulated."
+    for pool in barred:
+        yield f"Pool {pool.name} is lossy, and stands idle. {_ALLOW_LOSSY}"
+    if any(p.when and (p.when.min_output_tokens or p.when.max_output_tokens) for p in pools):
+        yield "A trace has no text, so the output that a rule expects goes by input length alone."
 
 
 def simulated_pool(pool: Pool, fleet: Fleet, gpus: tuple[Gpu, ...]) -> SimulatedPool:
