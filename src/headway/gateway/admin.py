@@ -7,6 +7,7 @@ from headway.config import Backend
 from headway.errors import InputError, quote, suggest
 from headway.gateway.accounts import Accounts
 from headway.gateway.documents import convert, decode_object
+from headway.gateway.history import MAX_REQUESTS, History
 from headway.gateway.inference import Visit
 from headway.gateway.member import Member
 from headway.gateway.problems import Problem, json_response
@@ -20,9 +21,22 @@ class _NewReplica(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Admin:
-    def __init__(self, roster: Roster, accounts: Accounts) -> None:
+    def __init__(self, roster: Roster, accounts: Accounts, history: History) -> None:
         self._roster = roster
         self._accounts = accounts
+        self._history = history
+
+    async def list_requests(self, _: Visit) -> web.StreamResponse:
+        return json_response({"requests": self._history.latest()})
+
+    async def explain(self, _: Visit, request_id: str) -> web.StreamResponse:
+        if (explanation := self._history.explain(request_id)) is None:
+            message = (
+                f"None of the last {MAX_REQUESTS} requests has the id {quote(request_id)}. "
+                "/admin/requests lists them."
+            )
+            raise Problem(404, "request_not_found", message)
+        return json_response(explanation)
 
     async def list_tenants(self, _: Visit) -> web.StreamResponse:
         return json_response({"tenants": [a.as_json() for a in self._accounts.by_name.values()]})

@@ -14,6 +14,7 @@ from headway.gateway.access import ANONYMOUS, Access
 from headway.gateway.accounts import Accounts
 from headway.gateway.admin import Admin
 from headway.gateway.bodies import Bodies
+from headway.gateway.history import History
 from headway.gateway.inference import Inference, Visit
 from headway.gateway.listener import Connection
 from headway.gateway.log import Log
@@ -53,7 +54,9 @@ class App:
         self._bodies = bodies
         self._metrics = metrics
         self._log = log
-        routes = self._routes(Inference(roster, metrics, recorder), Admin(roster, accounts))
+        history = History()
+        inference = Inference(roster, metrics, recorder, history)
+        routes = self._routes(inference, Admin(roster, accounts, history))
         self._exact = {route.path: route for route in routes if "{" not in route.path}
         self._patterns = [(_pattern(route.path), route) for route in routes if "{" in route.path]
 
@@ -81,6 +84,8 @@ class App:
             Route("/admin/replicas/{name}/drain", {"POST": admin.drain}),
             Route("/admin/replicas/{name}/restore", {"POST": admin.restore}),
             Route("/admin/tenants", {"GET": admin.list_tenants}),
+            Route("/admin/requests", {"GET": admin.list_requests}),
+            Route("/admin/requests/{name}", {"GET": admin.explain}),
         ]
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:

@@ -86,6 +86,7 @@ class Exchange:
         self._record = record
         self._headers = headers
         self._on_answer_id = on_answer_id
+        self.dispatches: list[Dispatch] = []
 
     async def run(self) -> web.StreamResponse:
         """Raises `Problem` if the client has been sent nothing."""
@@ -123,6 +124,7 @@ class Exchange:
                 raise shutting_down()
             if isinstance(verdict, Reject):
                 raise self._refusal(verdict, failure)
+            self.dispatches.append(verdict)
             self.member = member = self._roster.members[verdict.replica.name]
             assert member.link
             self._link = link = member.link

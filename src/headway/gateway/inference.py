@@ -16,6 +16,7 @@ from headway.gateway.accounts import Account
 from headway.gateway.calls import Call, parse_call
 from headway.gateway.exchange import Exchange
 from headway.gateway.hints import conversation_key
+from headway.gateway.history import History
 from headway.gateway.member import Member
 from headway.gateway.metrics import Metrics
 from headway.gateway.problems import Problem, json_response
@@ -50,10 +51,13 @@ class _Holder(NamedTuple):
 
 
 class Inference:
-    def __init__(self, roster: Roster, metrics: Metrics, recorder: Recorder) -> None:
+    def __init__(
+        self, roster: Roster, metrics: Metrics, recorder: Recorder, history: History
+    ) -> None:
         self._roster = roster
         self._metrics = metrics
         self._recorder = recorder
+        self._history = history
         self._created = int(time.time())
         self._responses: OrderedDict[str, _Holder] = OrderedDict()  # least recently used first
 
@@ -186,12 +190,14 @@ class Inference:
         exchange = Exchange(
             self._roster, visit.http, call, request, record, visit.headers, remember
         )
+        self._history.begin(record, request, exchange.dispatches)
         try:
             return await exchange.run()
         except Problem as problem:
             record.outcome, record.error = Outcome.of_status(problem.status), problem.code
             raise
         finally:
+            self._history.end(request)
             self._account(visit, call, model, exchange)
             if request.tenant:
                 _charge(record, call, request, exchange)

@@ -1,0 +1,63 @@
+"""The latest requests, and why each went where it did. Nothing of a prompt is kept.
+
+A request leaves only references here. The explanation is worked out when an admin asks.
+"""
+
+from collections import deque
+from typing import Any
+
+from headway.gateway.records import Record, milliseconds
+from headway.prefix import Blocks
+from headway.scheduler import Dispatch, Request
+from headway.scheduler.explaining import explain
+
+MAX_REQUESTS = 512
+
+
+class History:
+    def __init__(self) -> None:
+        self._entries: deque[tuple[Record, Request, list[Dispatch]]] = deque(maxlen=MAX_REQUESTS)
+
+    def begin(self, record: Record, request: Request, dispatches: list[Dispatch]) -> None:
+        """All three go on changing while the request is open."""
+        self._entries.append((record, request, dispatches))
+
+    def end(self, request: Request) -> None:
+        """A prompt's keys may take 80 KB, and an explanation needs only where its blocks end."""
+        request.blocks = Blocks((), request.blocks.ends, request.blocks.size)
+
+    def latest(self) -> list[dict[str, Any]]:
+        return [_summary(record) for record, _, _ in reversed(self._entries)]
+
+    def explain(self, request_id: str) -> dict[str, Any] | None:
+        """Of the latest with that id, since a client may use one twice."""
+        for record, request, dispatches in reversed(self._entries):
+            if record.request_id == request_id:
+                return _summary(record) | {
+                    "queue_ms": record.queue_ms,
+                    "estimated_input_tokens": request.input_tokens,
+                    "expected_output_tokens": round(request.expected_output_tokens) or None,
+                    "attempts": [_attempt(dispatch) for dispatch in dispatches],
+                }
+        return None
+
+
+def _summary(record: Record) -> dict[str, Any]:
+    return {
+        "request_id": record.request_id,
+        "time": record.time,
+        "model": record.model,
+        "tenant": record.tenant or None,
+        "outcome": None if record.duration_ms is None else record.outcome,
+        "error": record.error,
+        "replicas": record.replicas,
+    }
+
+
+def _attempt(dispatch: Dispatch) -> dict[str, Any]:
+    assert dispatch.choice
+    return {
+        "replica": dispatch.replica.name,
+        "after_ms": milliseconds(dispatch.choice.now - dispatch.request.arrived_at),
+        "candidates": explain(dispatch.choice),
+    }
