@@ -262,6 +262,7 @@ class Fleet:
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     tenants: tuple[Tenant, ...] = ()
+    stages: tuple[Annotated[str, Parsed(values.import_path)], ...] = ()
     # The file and line of each item of a list, such as `tenants[0]`, for mistakes found later.
     places: Mapping[str, str] = field(default_factory=dict, compare=False, metadata={"key": None})
 

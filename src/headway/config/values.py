@@ -45,6 +45,13 @@ def variable(value: str) -> str:
     return value.strip()
 
 
+def import_path(value: str) -> str:
+    module, _, attribute = value.strip().partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), attribute)):
+        raise ValueError("expected package.module:name, with no space after the colon")
+    return value.strip()
+
+
 def origin(value: str) -> str:
     if value == "*":
         return value

@@ -18,6 +18,7 @@ from headway.gateway.log import is_writable
 from headway.gateway.pairing import check_pairs
 from headway.gateway.recording import check_recording
 from headway.gateway.roster import wanted_replicas
+from headway.scheduler.extensions import policy_for
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Report:
         return {"valid": True, "pools": pools, "warnings": self.warnings}
 
     def as_text(self) -> str:
-        lines = [f"The fleet is valid, with policy {self.fleet.policy}."]
+        stages = "".join(f" and stage {stage}" for stage in self.fleet.stages)
+        lines = [f"The fleet is valid, with policy {self.fleet.policy}{stages}."]
         for pool in self.fleet.pools:
             attached = ", ".join(str(backend.url) for backend in pool.backends)
             what = (
@@ -51,6 +53,7 @@ class Report:
 def check(fleet: Fleet) -> Report:
     """A file may be checked far from where it will run, so what is missing here only warns."""
     warnings = check_servable(fleet)
+    policy_for(fleet, warnings.append)
     launcher = LocalLauncher(Path(), print)
     steps: list[Callable[[], object]] = [
         partial(Access, fleet),

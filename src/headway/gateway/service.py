@@ -30,6 +30,7 @@ from headway.gateway.preflight import check_servable, default_log_dir
 from headway.gateway.recording import Recorder, check_recording
 from headway.gateway.roster import Roster, wanted_replicas
 from headway.scheduler import Scheduler, policy_named
+from headway.scheduler.extensions import policy_for
 
 TICK_S = 0.25
 _FLUSH_S = 2.0
@@ -163,6 +164,7 @@ class _Service:
     def _prepare(self, fleet: Fleet) -> Callable[[], None]:
         """Does all that can fail. What it returns puts the fleet into effect, and cannot."""
         warnings = check_servable(fleet)
+        policy = policy_for(fleet, self._log.say)
         access = Access(fleet)
         server_tls(fleet.gateway)
         wanted = wanted_replicas(fleet, self._launcher)
@@ -173,7 +175,7 @@ class _Service:
         def commit() -> None:
             self._fleet, self._app.access = fleet, access
             self._accounts.apply(fleet, access.tenant_of)
-            self._scheduler.policy = policy_named(fleet.policy)
+            self._scheduler.policy = policy
             self._scheduler.limits = self._bodies.limits = self._listener.limits = fleet.limits
             server_tls(fleet.gateway, into=self._tls)
             self._launcher.prepare(fleet)

@@ -1,5 +1,6 @@
 """What is simulated: one model's pools, the gateway's settings, and what goes wrong."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from headway.perf import caveats, remedies
 from headway.perf.deployment import Deployment, check, deploy
 from headway.perf.engine_args import apply_engine_args
 from headway.perf.memory import plan_memory
-from headway.scheduler import ReplicaSpec, Request, policy_named
+from headway.scheduler import ReplicaSpec, Request
+from headway.scheduler.extensions import policy_for
 from headway.scheduler.policies import Policy
 from headway.scheduler.specs import EXACT, as_set_in, linear_speed
 from headway.simulator.engine_spec import SIMULATED_ARGUMENTS, EngineSpec, engine_spec
@@ -92,7 +94,7 @@ def scenario_for(
         )
     names = [name for each in pools for name in each.replica_names]
     mishaps = tuple(read_fault(text, names) for text in faults)
-    policy = policy_named(fleet.policy)
+    policy = policy_for(fleet, logging.getLogger("headway").warning, _served_as(sharing[0]))
     describe = _need_exact_answer if barred else None
     return Scenario(pools, policy, fleet.policy, fleet.limits, mishaps, cold_start, None, describe)
 
