@@ -10,16 +10,28 @@ if TYPE_CHECKING:
     from headway.errors import InputError
     from headway.perf.estimator import estimate
     from headway.perf.result import Estimate
+    from headway.scheduler.extensions import ReplicaView, RequestView
     from headway.simulator.api import simulate
     from headway.simulator.result import Simulation
 
-__all__ = ["Estimate", "InputError", "Simulation", "__version__", "estimate", "simulate"]
+__all__ = [
+    "Estimate",
+    "InputError",
+    "ReplicaView",
+    "RequestView",
+    "Simulation",
+    "__version__",
+    "estimate",
+    "simulate",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import headway` and `headway --help` stay fast.
 _HOMES = {
     "Estimate": "perf.result",
     "InputError": "errors",
+    "ReplicaView": "scheduler.extensions",
+    "RequestView": "scheduler.extensions",
     "Simulation": "simulator.result",
     "estimate": "perf.estimator",
     "simulate": "simulator.api",
