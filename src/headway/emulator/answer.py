@@ -52,7 +52,12 @@ class Answer:
         self._copies = call.n or 1
         self._starts: list[int] = []
         self._molds: list[list[bytes]] = []  # each choice's event, before its token and after
-        is_prefilled = bool(call.kv_transfer_params and call.kv_transfer_params.is_prefilled)
+        transfer = call.kv_transfer_params
+        is_prefilled = bool(transfer and transfer.is_prefilled)
+        # As in vLLM, the prefill replica's hits are reported in place of the transfer's.
+        self._remote_hits = None
+        if transfer and transfer.do_remote_prefill:
+            self._remote_hits = transfer.remote_prefill_cached_tokens
         for ask in asks:
             blocks = NO_BLOCKS
             if not is_prefilled:
@@ -61,6 +66,12 @@ class Answer:
                 job = Job(ask.input_tokens, ask.output_tokens, blocks, is_prefilled=is_prefilled)
                 self._add_choice(job, ask)
         self._unfinished = len(self.choices)
+
+    @property
+    def cached_tokens(self) -> int:
+        if self._remote_hits is not None:
+            return self._remote_hits
+        return sum(choice.cached_tokens for choice in self.choices[:: self._copies])
 
     def _add_choice(self, job: Job, ask: Ask) -> None:
         index = len(self.choices)
@@ -128,7 +139,7 @@ class Answer:
         """A prompt counts once, however many choices follow it."""
         firsts = self.choices[:: self._copies]
         inputs = sum(choice.job.input_tokens for choice in firsts)
-        details = {"cached_tokens": sum(choice.cached_tokens for choice in firsts)}
+        details = {"cached_tokens": self.cached_tokens}
         outputs = sum(choice.tokens for choice in self.choices)
         return _counts(inputs, outputs) | {"prompt_tokens_details": details}
 

@@ -62,7 +62,7 @@ class Api:
                 wait_s = max(transfer.emulated_transfer_s, replica.transfer_s(tokens))
             elif transfer.do_remote_decode:
                 address = connection.transport.get_extra_info("sockname")
-                answer.hand_over = partial(self._hand_over, answer.id, tokens, address)
+                answer.hand_over = partial(self._hand_over, answer, tokens, address)
 
         def cancel() -> None:
             for choice in choices:
@@ -74,16 +74,17 @@ class Api:
         for choice in choices:
             replica.submit(choice, wait_s)
 
-    def _hand_over(self, request_id: str, tokens: int, address: tuple[str, int]) -> dict[str, Any]:
+    def _hand_over(self, answer: Answer, tokens: int, address: tuple[str, int]) -> dict[str, Any]:
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [list(range(-(-tokens // self._spec.block_tokens)))],
             "remote_engine_id": self._engine_id,
-            "remote_request_id": request_id,
+            "remote_request_id": answer.id,
             "remote_host": address[0],
             "remote_port": address[1],
             "remote_num_tokens": tokens,
+            "remote_prefill_cached_tokens": answer.cached_tokens,
             "tp_size": self._spec.model.deployment.tp,
             "emulated_transfer_s": self.replica.send_s(tokens),
         }

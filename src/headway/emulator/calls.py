@@ -87,6 +87,7 @@ class TransferParams(Struct, omit_defaults=True):
     do_remote_prefill: bool | None = False
     remote_engine_id: str | None = None
     remote_block_ids: list[Any] | None = None
+    remote_prefill_cached_tokens: int | None = None
     emulated_transfer_s: Annotated[float, Meta(ge=0, le=86400)] = 0.0
 
     @property

@@ -234,7 +234,9 @@ class Roster:
         member, reason = self.members[change.replica.name], change.replica.reason
         if change.after is State.READY and member.link:
             member.has_served = True
-            reason = f"{member.link.info.dialect.name} at {member.link.client.address}"
+            info = member.link.info
+            kind = f"emulated {info.dialect.name}" if info.is_emulated else info.dialect.name
+            reason = f"{kind} at {member.link.client.address}"
         elif change.after is State.DOWN and member.recipe.address:
             reason = f"{member.recipe.address}: {reason}"
         self.changed()
