@@ -87,8 +87,8 @@ def _check_tenants(fleet: Fleet) -> None:
             message = f"two tenants are named {tenant.name!r}; give each its own name"
             raise fleet.mistake("tenants", number, message)
         names.add(tenant.name)
-        for source in filter(None, (tenant.api_key_env, tenant.api_key_file)):
-            if source in owners:
+        for source in (tenant.api_key_env, tenant.api_key_file):
+            if source and source in owners:
                 message = (
                     f"tenant {tenant.name!r} reads its keys from where {owners[source]} does. "
                     "A key belongs to one tenant, so give each its own variable or file"

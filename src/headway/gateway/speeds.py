@@ -1,11 +1,9 @@
 """How fast a pool should be, where its GPU is named and its model is known on this machine."""
 
+import json
 from functools import lru_cache
 
-import msgspec
-
 from headway.config import Pool
-from headway.errors import InputError
 from headway.scheduler.forecast import Speed
 from headway.scheduler.specs import linear_speed
 
@@ -16,13 +14,13 @@ def expected_speed(pool: Pool) -> Speed | None:
         return Speed(*pool.emulated.speed)
     if not (pool.gpu and pool.model):
         return None
-    arguments = msgspec.json.encode(pool.engine_args)
+    arguments = json.dumps(pool.engine_args)
     return _predicted(pool.model, pool.gpu, pool.engine, pool.tp, pool.precision, arguments)
 
 
 @lru_cache(maxsize=256)
 def _predicted(
-    model: str, gpu: str, engine: str | None, tp: int, precision: str | None, arguments: bytes
+    model: str, gpu: str, engine: str | None, tp: int, precision: str | None, arguments: str
 ) -> Speed | None:
     # Slow to import, and a fleet that names no GPU never needs them.
     from headway.catalog import find_gpu, find_model, load_gpus
@@ -34,8 +32,8 @@ def _predicted(
         card = find_gpu(gpu, load_gpus())
         shape = find_model(model, offline=True)
         deployment = deploy(shape, card, engine=engine, tp=tp, precision=precision)
-        deployment, _ = apply_engine_args(deployment, msgspec.json.decode(arguments))
+        deployment, _ = apply_engine_args(deployment, json.loads(arguments))
         check(deployment)
         return linear_speed(StepModel(deployment))
-    except (InputError, ArithmeticError):
+    except Exception:  # the engine may well run what cannot be estimated, and must not be stopped
         return None

@@ -66,7 +66,7 @@ def policy_for(fleet: Fleet, warn: Callable[[str], None], model: str | None = No
     def of_kind(kind: str) -> tuple[Any, ...]:
         return tuple(_Step(s.label, getattr(s, kind)) for s in stages if kind in s.methods)
 
-    # A refusal comes before ours, which may take another's place, and a filter before our shortlist.
+    # Their refusal precedes ours, which may evict another, and their filter our shortlist.
     return replace(
         policy,
         admit=of_kind("admit") + policy.admit,
