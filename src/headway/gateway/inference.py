@@ -28,7 +28,8 @@ from headway.scheduler.specs import EXACT
 
 MAX_HELD_RESPONSES = 50_000
 _MAX_ID_LENGTH = 256
-_LATELY_S = 300.0
+_LATELY_S = 60.0
+_REAL_WAIT_MS = 100.0  # a shorter one is mostly over before the queue is next sorted
 _NOT_OUR_DOING = (Outcome.INVALID, Outcome.CANCELLED)
 
 
@@ -206,7 +207,7 @@ class Inference:
     def _account(self, visit: Visit, call: Call, model: Model, exchange: Exchange) -> None:
         record, usage, now = visit.record, exchange.usage, self._roster.dispatcher.now()
         record.duration_ms = milliseconds(now - visit.arrived_at)
-        if record.queue_ms:
+        if record.queue_ms and record.queue_ms > _REAL_WAIT_MS:
             model.waited_at = now
         first_token_at = exchange.first_token_at
         if first_token_at is not None:
