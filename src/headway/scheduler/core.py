@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import exp, inf
+from operator import methodcaller
 
 from headway.config import Limits
 from headway.scheduler import deadlines, learning, tenants
@@ -170,6 +171,8 @@ class Scheduler(Placement):
         return self._take_actions(now)
 
     def scraped(self, replica: Replica, load: Load, now: float) -> list[Action]:
+        if replica.load is None:
+            self._reviewed_at = -inf
         replica.take_scrape(load, now)
         return []
 
@@ -228,6 +231,7 @@ class Scheduler(Placement):
         return wait_s
 
     def _review_queue(self, now: float) -> None:
+        overdue, has_room = [], methodcaller("has_room", now)
         for request in list(self.waiting):
             assert request.queued_at is not None
             if request.waited_s + now - request.queued_at > self.limits.queue_time_s:
@@ -235,12 +239,18 @@ class Scheduler(Placement):
             elif request.tenant and self._is_too_late(request, now):
                 request.tenant.shed_at = now
                 self._reject(request, Refusal.OVERLOADED, now)
-        most: int | None = LOOKAHEAD
-        if now - self._offered_at >= _OFFER_TO_ALL_S:
-            self._offered_at, most = now, None
+            elif self._patience_s(request, now) <= 0:
+                overdue.append(request)
+        if to_all := now - self._offered_at >= _OFFER_TO_ALL_S:
+            self._offered_at = now
         for model in list(self.waiting.lines):
             self._sort(model, now)
-            self._offer([model], self._serving.get(model, []), most, now)
+            self._offer([model], self._serving.get(model, []), None if to_all else LOOKAHEAD, now)
+        for request in overdue:
+            if request.queued_at is not None and any(
+                map(has_room, self._serving.get(request.model, ()))
+            ):
+                self._settle(request, now)
 
     def _is_too_late(self, request: Request, now: float) -> bool:
         """It has waited out its goal behind other work, and not for a replica to start."""

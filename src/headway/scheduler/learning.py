@@ -20,6 +20,8 @@ _ALIKE = 1.15
 # Enough to keep an engine busy from one tick to the next, though the forecast be well off.
 _BACKLOG_S = 0.75
 _BACKLOG_STEPS = 8
+_UNSURE_BACKLOGS = 4
+_UNSURE_WORK = 65_536
 
 
 def watch(reservation: Reservation, now: float) -> None:
@@ -86,6 +88,7 @@ def _most_owed_work(replica: Replica) -> float:
     if replica.spec.may_be_serial:
         return 1.0  # the next goes when the last has begun to answer
     # An engine with no metrics may be a whole service, which starts any number at once.
-    if not replica.is_predictable or replica.load is None:
+    if replica.load is None:
         return inf
-    return max(_BACKLOG_S, _BACKLOG_STEPS * replica.speed.step_s) / replica.speed.prefill_s
+    work = max(_BACKLOG_S, _BACKLOG_STEPS * replica.speed.step_s) / replica.speed.prefill_s
+    return work if replica.is_predictable else max(_UNSURE_BACKLOGS * work, _UNSURE_WORK)
