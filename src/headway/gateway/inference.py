@@ -202,7 +202,8 @@ class Inference:
             self._account(visit, call, model, exchange)
             if request.tenant:
                 _charge(record, call, request, exchange)
-            self._hold_to_goal(visit, request, model, exchange)
+            if call.streamed:
+                self._hold_to_goal(visit, request, model, exchange)
 
     def _account(self, visit: Visit, call: Call, model: Model, exchange: Exchange) -> None:
         record, usage, now = visit.record, exchange.usage, self._roster.dispatcher.now()
@@ -237,7 +238,7 @@ class Inference:
         record, tenant = visit.record, request.tenant
         pool = (exchange.member or model.members[0]).pool
         goal = (tenant and tenant.terms.slo) or pool.slo
-        if not (goal and request.streamed) or record.outcome in _NOT_OUR_DOING:
+        if not goal or record.outcome in _NOT_OUR_DOING:
             return
         if record.error == Refusal.RATE_LIMITED:
             return  # it was promised nothing
