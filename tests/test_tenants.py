@@ -87,6 +87,7 @@ async def test_each_tenant_has_its_own_account_goal_and_limit(engine, serve):
 async def test_priority_orders_the_queue_and_a_request_past_its_goal_is_shed(engine, serve):
     mock = await engine()
     listed = [*tenants({"priority": "high"}), {"name": "default", "slo": {"ttft": "10ms"}}]
+    listed[-1]["input_tokens_per_minute"] = 100  # which a refused request does not use up
     pools = [{"backends": [mock.url], "max_concurrency": 1}]
     gateway = await serve(
         "--allow-unauthenticated", fleet={"tenants": listed, "pools": pools}, env=ENV
@@ -101,13 +102,14 @@ async def test_priority_orders_the_queue_and_a_request_past_its_goal_is_shed(eng
         asking.append(asyncio.create_task(gateway.post(chat(name), headers=key(name))))
         await until(all_have_come)
     assert (await accounts(gateway))["b"]["waiting"] == 2
-    shed = await gateway.post(chat())
-    assert (shed.status, shed.error["code"]) == (429, "overloaded")
+    for _ in range(2):
+        shed = await gateway.post(chat(LONG))
+        assert (shed.status, shed.error["code"]) == (429, "overloaded")
     assert int(shed.headers["Retry-After"]) >= 1
     mock.release()
     await asyncio.gather(*asking)
     assert [seen.body["messages"][0]["content"] for seen in mock.seen] == ["b", "a", "b", "b"]
-    assert (await accounts(gateway))["default"]["requests"]["rejected"] == 1
+    assert (await accounts(gateway))["default"]["requests"]["rejected"] == 2
 
 
 async def test_own_cache_keeps_prefixes_apart_in_the_index_and_the_engine(engine, serve):

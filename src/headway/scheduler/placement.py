@@ -209,6 +209,8 @@ class Placement:
         self.waiting.leave(request, now)
         if request.conversation:
             self._conversations.end_turn(request, now)
+        if request.tenant and not request.attempts and refusal is not Refusal.RATE_LIMITED:
+            request.tenant.inputs.tokens -= request.input_tokens  # no engine read it
         retry_after_s = retry_after_s or self._retry_after_s(request.model)
         self._actions.append(Reject(request, refusal, retry_after_s))
 
