@@ -9,7 +9,7 @@ from headway.scheduler.replica import Replica
 from headway.scheduler.request import Reservation, Usage, Watch
 
 # Once its forecast has settled, a replica's requests are watched no more often than this.
-_WATCH_EVERY_S = 0.5
+_WATCH_EVERY_S = 1.0
 _SETTLED_SAMPLES = 64
 _FIRST_TOKEN_NOISE = 0.35
 _ANSWER_NOISE = 0.12
@@ -28,7 +28,7 @@ def watch(reservation: Reservation, now: float) -> None:
     """Notes what there is to learn from a request that has just been sent."""
     replica = reservation.replica
     if now - replica.watched_at >= _WATCH_EVERY_S or replica.forecast.samples < _SETTLED_SAMPLES:
-        replica.watched_at = now
+        replica.watched_at, replica.watched_number = now, reservation.request.number
         spent_work = (now - replica.prefilling_since) / replica.speed.prefill_s
         ahead = max(0.0, replica.owed_work - reservation.work - spent_work)
         reservation.watch = Watch(ahead, replica.batch_load, replica.done_work)

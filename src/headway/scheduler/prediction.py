@@ -8,10 +8,11 @@ from headway.scheduler.replica import RECENT_S, Replica
 from headway.scheduler.stages import Choice, worth_of_home
 
 _IS_PREDICTABLE = attrgetter("is_predictable")
-# A replica that nothing has been learned of for this long may have changed, and is tried again
-# with a prompt that it is forecast to start on within a second.
+# A replica that is passed over is never seen to recover, so it is tried now and then: after this
+# long, and this many requests. A trial that is forecast to miss the goal is made far more seldom.
 _STALE_S = 30.0
-_SAFE_TRIAL_S = 1.0
+_REQUESTS_A_TRIAL = 50
+_REQUESTS_A_RISKY_TRIAL = 1000
 # Packing stops this far short of the goal, since requests come in bursts.
 _PACKED_STRAIN = 0.7
 _PACKED_SHARE_OF_TTFT = 0.4
@@ -46,14 +47,11 @@ class PredictedLatency:
             if replica.written_tokens > most_written:
                 most_written = replica.written_tokens
         prefill_s /= len(candidates)
-        request, cached_blocks, now = choice.request, choice.cached_blocks, choice.now
-        tokens, share = request.input_tokens, request.blocks.share
-        shares = [share(cached_blocks.get(replica, 0)) for replica in candidates]
+        tokens, now = choice.request.input_tokens, choice.now
+        shares = choice.cached_shares(candidates)
         new = 1 - max(shares)
-        new_work, whole_s = (
-            prefill_work(tokens, tokens * new),
-            prefill_work(tokens, tokens) * prefill_s,
-        )
+        new_work = prefill_work(tokens, tokens * new)
+        whole_s = prefill_work(tokens, tokens) * prefill_s
         reward_s = self.saved_prefill * whole_s * worth_of_home(choice, candidates)
         per_written = self.crowding * new * whole_s / (most_written or 1.0)
         per_request, own_work = self.stall * prefill_s * tokens * new, self.own_prefill * new_work
@@ -83,12 +81,15 @@ def are_predictable(candidates: list[Replica]) -> bool:
 
 
 def _is_due_a_trial(replica: Replica, choice: Choice, cached: float, new: float) -> bool:
-    """Of an idle replica. No better cache is given up for it, and it must meet the goal."""
-    if choice.now - replica.watched_at < _STALE_S or cached + new < 0.9:
+    """Of an idle replica. No better cache is given up for it."""
+    request, goal, speed = choice.request, replica.spec.slo, replica.speed
+    passed_over = request.number - replica.watched_number
+    if passed_over < _REQUESTS_A_TRIAL or choice.now - replica.watched_at < _STALE_S:
         return False
-    tokens, goal = choice.request.input_tokens, replica.spec.slo
-    limit_s = goal.ttft_limit_s(tokens) if goal else None
-    return tokens * replica.speed.prefill_s < min(_SAFE_TRIAL_S, limit_s or _SAFE_TRIAL_S)
+    tokens = request.input_tokens
+    ttft_s = speed.request_s + speed.prefill_s * prefill_work(tokens, tokens)
+    is_safe = not goal or goal.is_met(ttft_s, 99 * speed.step_s, tokens, 100)
+    return cached + new > 0.9 and (is_safe or passed_over >= _REQUESTS_A_RISKY_TRIAL)
 
 
 def pack(choice: Choice, candidates: list[Replica]) -> list[Replica]:

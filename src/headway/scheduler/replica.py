@@ -86,7 +86,8 @@ class Replica:
     forecast: Forecast = field(default_factory=Forecast)
     speed: Speed = TYPICAL_SPEED  # what decisions go by: the forecast as of the last review
     is_predictable: bool = False
-    watched_at: float = -inf
+    watched_at: float = -inf  # when a request was last sent to be learned from, and which
+    watched_number: int = 0
 
     reservations: dict[Reservation, None] = field(default_factory=dict)  # oldest first
     prefill_tokens: int = 0  # owed: uncached input of requests with no first token yet

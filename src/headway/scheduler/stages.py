@@ -50,14 +50,22 @@ class Choice(Struct, frozen=True):
         request = self.request
         return request.input_tokens * request.blocks.share(self.cached_blocks.get(replica, 0))
 
+    def cached_shares(self, candidates: list[Replica]) -> list[float]:
+        """The part of the prompt that each holds, from 0 to 1."""
+        if not self.cached_blocks:
+            return [0.0] * len(candidates)
+        blocks = self.request.blocks
+        ends, size = blocks.ends, max(blocks.size, blocks.ends[len(blocks.keys) - 1])
+        return [ends[n - 1] / size if n else 0.0 for n in map(self.cached_blocks.get, candidates)]
+
     def is_warm(self, replica: Replica) -> bool:
         """It holds most of the prompt."""
         return self.request.blocks.share(self.cached_blocks.get(replica, 0)) > 0.5
 
     def warmest(self, candidates: list[Replica], most: int) -> list[Replica]:
         """The candidates that hold the most of the prompt, best first."""
-        holders = filter(set(candidates).__contains__, reversed(self.cached_blocks))
-        return list(islice(holders, most))
+        among = candidates if most <= _SHORTLIST_WARMEST else set(candidates)
+        return list(islice(filter(among.__contains__, reversed(self.cached_blocks)), most))
 
 
 class Line(Struct, frozen=True):
@@ -160,9 +168,7 @@ class TokenWork:
     crowding: float = 8.0
 
     def __call__(self, choice: Choice, candidates: list[Replica]) -> list[float]:
-        request, cached_blocks = choice.request, choice.cached_blocks
-        tokens, share = request.input_tokens, request.blocks.share
-        shares = [share(cached_blocks.get(replica, 0)) for replica in candidates]
+        tokens, shares = choice.request.input_tokens, choice.cached_shares(candidates)
         new_tokens = tokens * (1 - max(shares))
         reward = self.saved_prefill * tokens * worth_of_home(choice, candidates)
         per_request = self.per_request + self.stall * new_tokens
