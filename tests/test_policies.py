@@ -87,7 +87,7 @@ def test_least_loaded_fills_the_gap():
     assert fleet.ask(text("same", 500)) is freed
 
 
-@pytest.mark.parametrize("policy", ["least-loaded", "prefix"])
+@pytest.mark.parametrize("policy", ["least-loaded", "prefix", "auto"])
 def test_other_peoples_requests_count_as_load(policy):
     fleet = Fleet(policy, 2)
     fleet.scheduler.scraped(fleet.replicas[0], Load(running=20), 0.0)

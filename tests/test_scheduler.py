@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from headway.config import Limits
+from headway.config import Limits, Slo
 from headway.config.fleet import POLICIES
 from headway.prefix import text_blocks
 from headway.scheduler import (
@@ -26,20 +26,26 @@ from headway.scheduler import (
     Usage,
     policy_named,
 )
+from headway.scheduler.forecast import TYPICAL_SPEED
 from headway.scheduler.lifecycle import TRANSITIONS
+from headway.scheduler.replica import Shape
+from headway.scheduler.tenants import Tenant, Terms
 
 MODELS = st.sampled_from([{"a"}, {"b"}, {"a", "b"}]).map(frozenset)
 PICK = st.integers(0, 100)
+GOAL = Slo(ttft_s=1.0, tpot_s=0.02)
 
 
 class AnyOrderOfFacts(RuleBasedStateMachine):
-    @initialize(policy=st.sampled_from(POLICIES))
-    def start(self, policy):
+    @initialize(policy=st.sampled_from(["auto", "auto", *POLICIES]), has_tenants=st.booleans())
+    def start(self, policy, has_tenants):
         self.scheduler = Scheduler(policy_named(policy), Limits(queue=3, queue_time_s=100))
         self.now = 0.0
         self.requests, self.running, self.outcomes = [], [], Counter()
+        terms = Terms(slo=GOAL), Terms(priority=1, weight=3), Terms(input_tokens_per_minute=9000)
+        self.tenants = [Tenant("t", each) for each in terms] if has_tenants else [None]
         for _ in range(2):
-            self.add(frozenset("ab"), 2, False)
+            self.add(frozenset("ab"), 2, False, "both", None)
             self.happen(-1, Event.PASSED)
 
     def apply(self, actions):
@@ -61,10 +67,38 @@ class AnyOrderOfFacts(RuleBasedStateMachine):
     def take_running(self, pick):
         return self.running.pop(pick % len(self.running))
 
-    @rule(models=MODELS, slots=st.integers(1, 3), restarts=st.booleans())
-    def add(self, models, slots, restarts):
-        spec = ReplicaSpec(models, slots=slots, cache_tokens=300, restarts=restarts)
+    @rule(
+        models=MODELS,
+        slots=st.sampled_from([1, 3, 100]),
+        restarts=st.booleans(),
+        role=st.sampled_from(["both", "both", "prefill", "decode"]),
+        suits=st.sampled_from([None, Shape(max_input_tokens=200)]),
+    )
+    def add(self, models, slots, restarts, role, suits):
+        spec = ReplicaSpec(
+            models,
+            role=role,
+            slots=slots,
+            cache_tokens=50_000,
+            restarts=restarts,
+            suits=suits,
+            slo=GOAL,
+            speed=TYPICAL_SPEED if slots > 1 else None,
+            may_be_serial=slots == 3,
+        )
         self.apply(self.scheduler.added(Replica("r", spec), self.now))
+
+    @precondition(lambda self: self.scheduler.replicas)
+    @rule(pick=PICK, load=st.sampled_from([Load(), Load(9, 9)]), is_cleared=st.booleans())
+    def scrape(self, pick, load, is_cleared):
+        replica = self.scheduler.replicas[pick % len(self.scheduler.replicas)]
+        self.apply(self.scheduler.scraped(replica, load, self.now))
+        if is_cleared:
+            self.scheduler.evicted(replica, None)
+
+    @rule(policy=st.sampled_from(POLICIES))
+    def reload(self, policy):
+        self.scheduler.policy = policy_named(policy)
 
     @precondition(lambda self: self.scheduler.replicas)
     @rule(pick=PICK, event=st.sampled_from([*Event, Event.PASSED, "hang", "remove"]))
@@ -78,26 +112,39 @@ class AnyOrderOfFacts(RuleBasedStateMachine):
         elif event is not Event.EMPTIED:  # the scheduler's own
             self.apply(self.scheduler.happened(replica, event, "", self.now))
 
-    @rule(model=st.sampled_from("ab"), families=st.lists(st.integers(0, 2), min_size=1, max_size=6))
-    def arrive(self, model, families):
+    @rule(
+        model=st.sampled_from("ab"),
+        families=st.lists(st.integers(0, 2), min_size=1, max_size=6),
+        tokens=st.sampled_from([150, 30_000]),
+        pick=PICK,
+    )
+    def arrive(self, model, families, tokens, pick):
         for family in families:
-            text = b"%d" % family * 300 + b"%d" % len(self.requests) * 100
-            self.requests.append(Request(model, 150, text_blocks(text), streamed=bool(family)))
-            self.apply(self.scheduler.arrived(self.requests[-1], self.now))
+            text = b"%d" % family * 800 + b"%d" % len(self.requests) * 100
+            request = Request(model, tokens, text_blocks(text), streamed=bool(family))
+            request.tenant = self.tenants[(pick + family) % len(self.tenants)]
+            request.conversation_key = family if pick % 2 else None
+            self.requests.append(request)
+            self.apply(self.scheduler.arrived(request, self.now))
+
+    def hand_over(self, request):
+        if len(request.attempt.reservations) > 1:
+            self.apply(self.scheduler.prefilled(request, Usage(150, 1, 0), self.now))
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK, tokens=st.integers(1, 50))
     def progress(self, pick, tokens):
-        request = self.running[pick % len(self.running)]
+        self.hand_over(request := self.running[pick % len(self.running)])
         self.apply(self.scheduler.first_token(request, self.now))
         self.apply(self.scheduler.progressed(request, tokens, self.now))
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK)
     def finish(self, pick):
+        self.hand_over(self.running[pick % len(self.running)])
         request = self.take_running(pick)
         self.outcomes[request] += 1
-        self.apply(self.scheduler.finished(request, Usage(150, 5, 0), self.now))
+        self.apply(self.scheduler.finished(request, Usage(150, 50, 0), self.now))
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK, fault=st.sampled_from(Fault), retry=st.booleans())
@@ -124,8 +171,10 @@ class AnyOrderOfFacts(RuleBasedStateMachine):
         self.scheduler.check_integrity()
         waiting = list(self.scheduler.waiting)
         held = [r.request for replica in self.scheduler.replicas for r in replica.reservations]
-        assert Counter(held) == Counter(self.running)
-        assert Counter(held) + Counter(waiting) + self.outcomes == Counter(self.requests)
+        assert Counter(held) == {r: len(r.attempt.reservations) for r in self.running}
+        for tenant in filter(None, self.tenants):
+            assert tenant.waiting == sum(request.tenant is tenant for request in waiting)
+        assert Counter(set(held)) + Counter(waiting) + self.outcomes == Counter(self.requests)
         assert sum(not request.attempts for request in waiting) <= 2 * self.scheduler.limits.queue
         for replica in self.scheduler.replicas:
             assert len(replica.reservations) <= replica.spec.slots
@@ -139,10 +188,14 @@ class AnyOrderOfFacts(RuleBasedStateMachine):
             self.finish(0) if self.running else self.tick(60)
         assert self.outcomes == Counter(self.requests)
         assert not any(r.context_tokens or r.prefill_tokens for r in self.scheduler.replicas)
+        self.scheduler.policy = policy_named("auto")
+        self.tick(600)
+        assert not any(r.kept_tokens for r in self.scheduler.replicas)
+        assert not any(request.conversation for request in self.requests)
 
 
 TestAnyOrderOfFacts = AnyOrderOfFacts.TestCase
-TestAnyOrderOfFacts.settings = settings(max_examples=60, stateful_step_count=40)
+TestAnyOrderOfFacts.settings = settings(max_examples=120, stateful_step_count=40)
 
 
 def test_every_state_can_be_drained_and_can_serve_again():

@@ -18,9 +18,10 @@ def pace_prefill(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     """Holds a request while every replica has prompts enough to go on with.
 
     One whose prefix is cached may join a longer backlog, so that siblings follow their first.
-    What the gateway's queue has no room or time for is left to queue in an engine.
+    What the gateway's queue has no room or time for is left to queue in an engine, unless it is a
+    tenant's, since there it would be ahead of the other tenants.
     """
-    if choice.is_prefilled or choice.patience_s <= 0:
+    if choice.is_prefilled or (choice.patience_s <= 0 and not choice.request.tenant):
         return candidates
     now = choice.now
     if candidates[0].spec.may_be_serial:

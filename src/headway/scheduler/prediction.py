@@ -13,6 +13,7 @@ _IS_PREDICTABLE = attrgetter("is_predictable")
 _STALE_S = 30.0
 _REQUESTS_A_TRIAL = 50
 _REQUESTS_A_RISKY_TRIAL = 1000
+_MOST_SAMPLES = 16
 # Packing stops this far short of the goal, since requests come in bursts.
 _PACKED_STRAIN = 0.7
 _PACKED_SHARE_OF_TTFT = 0.4
@@ -52,7 +53,9 @@ class PredictedLatency:
         new = 1 - max(shares)
         new_work = prefill_work(tokens, tokens * new)
         whole_s = prefill_work(tokens, tokens) * prefill_s
-        reward_s = self.saved_prefill * whole_s * worth_of_home(choice, candidates)
+        reward_s = self.saved_prefill * whole_s
+        if choice.sharers and not _is_another_sample(choice):
+            reward_s *= worth_of_home(choice, candidates)
         per_written = self.crowding * new * whole_s / (most_written or 1.0)
         per_request, own_work = self.stall * prefill_s * tokens * new, self.own_prefill * new_work
         costs = []
@@ -78,6 +81,13 @@ class PredictedLatency:
 
 def are_predictable(candidates: list[Replica]) -> bool:
     return all(map(_IS_PREDICTABLE, candidates))
+
+
+def _is_another_sample(choice: Choice) -> bool:
+    """All of its prompt has just been sent to a replica. That is a batch, and no sign of fame."""
+    home, depth = next(reversed(choice.cached_blocks.items()))
+    is_same = depth == len(choice.request.blocks.keys)
+    return is_same and home.unstarted > 0 and choice.sharers < _MOST_SAMPLES
 
 
 def _is_due_a_trial(replica: Replica, choice: Choice, cached: float, new: float) -> bool:
