@@ -10,18 +10,31 @@ if TYPE_CHECKING:
     from headway.errors import InputError
     from headway.perf.estimator import estimate
     from headway.perf.result import Estimate
+    from headway.planner.api import plan
+    from headway.planner.result import Planning
     from headway.simulator.api import simulate
     from headway.simulator.result import Simulation
 
-__all__ = ["Estimate", "InputError", "Simulation", "__version__", "estimate", "simulate"]
+__all__ = [
+    "Estimate",
+    "InputError",
+    "Planning",
+    "Simulation",
+    "__version__",
+    "estimate",
+    "plan",
+    "simulate",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import headway` and `headway --help` stay fast.
 _HOMES = {
     "Estimate": "perf.result",
     "InputError": "errors",
+    "Planning": "planner.result",
     "Simulation": "simulator.result",
     "estimate": "perf.estimator",
+    "plan": "planner.api",
     "simulate": "simulator.api",
 }
 

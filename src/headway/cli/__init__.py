@@ -12,7 +12,9 @@ from headway.errors import HeadwayError, quote, suggest
 _COMMANDS = {
     "serve": "Serve models through an OpenAI-compatible gateway.",
     "estimate": "Predict a model's memory, speed and power on a GPU.",
+    "plan": "Find the cheapest fleet that holds a latency goal.",
     "simulate": "Replay a trace on a fleet, in virtual time.",
+    "emulate": "Serve simulated replicas over HTTP, with no GPU.",
     "trace": "Summarise a trace.",
     "models": "List the built-in model shapes.",
     "gpus": "List the accelerators and their prices.",

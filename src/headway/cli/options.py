@@ -12,3 +12,16 @@ def option(metavar: str, text: str, *names: str) -> Any:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 GpuFile = Annotated[Path | None, option("FILE", "Your own GPUs and prices, in YAML.")]
+Prices = Annotated[
+    list[str] | None, option("[GPU=]USD", "Dollars for one GPU for an hour. Repeatable.")
+]
+
+Ttft = Annotated[str | None, option("T", "The goal for the first token, such as 2s.")]
+Tpot = Annotated[str | None, option("T", "The goal per later token, such as 50ms.")]
+Percentile = Annotated[str | None, option("P", "The percentage that must meet both. [default: 99]")]
+TtftAllowance = Annotated[
+    str | None, option("T", "Add this to --ttft for each 1,000 prompt tokens.")
+]
+TpotAllowance = Annotated[
+    str | None, option("N", "Budget a shorter answer as if it had this many tokens.")
+]

@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from headway.cli.options import AsJson, GpuFile, option
+from headway.cli.options import (
+    AsJson,
+    GpuFile,
+    Percentile,
+    Prices,
+    Tpot,
+    TpotAllowance,
+    Ttft,
+    TtftAllowance,
+    option,
+)
 from headway.cli.workload_options import WorkloadOptions, with_workload_options
 from headway.config import Fleet, Overrides, Pool
 from headway.report.simulations import describe
@@ -53,17 +63,11 @@ def command(
         list[str] | None,
         option("NAME", "auto, prefix, least-loaded or round-robin. Repeat or list to compare."),
     ] = None,
-    ttft: Annotated[str | None, option("T", "The goal for the first token, such as 2s.")] = None,
-    tpot: Annotated[str | None, option("T", "The goal per later token, such as 50ms.")] = None,
-    percentile: Annotated[
-        str | None, option("P", "The percentage that must meet both. [default: 99]")
-    ] = None,
-    ttft_per_1k_tokens: Annotated[
-        str | None, option("T", "Add this to --ttft for each 1,000 prompt tokens.")
-    ] = None,
-    tpot_min_tokens: Annotated[
-        str | None, option("N", "Budget a shorter answer as if it had this many tokens.")
-    ] = None,
+    ttft: Ttft = None,
+    tpot: Tpot = None,
+    percentile: Percentile = None,
+    ttft_per_1k_tokens: TtftAllowance = None,
+    tpot_min_tokens: TpotAllowance = None,
     traffic: WorkloadOptions,
     fault: Annotated[
         list[str] | None,
@@ -75,9 +79,7 @@ def command(
     cold_start: Annotated[
         bool, typer.Option("--cold-start", help="Launch the replicas as the traffic begins.")
     ] = False,
-    price: Annotated[
-        list[str] | None, option("[GPU=]USD", "Dollars for one GPU for an hour. Repeatable.")
-    ] = None,
+    price: Prices = None,
     gpu_file: GpuFile = None,
     as_json: AsJson = False,
 ) -> None:

@@ -9,28 +9,30 @@ from headway.report.table import figure, format_table, printable
 from headway.simulator import Scenario
 from headway.simulator.result import Latency, PoolResult, Simulation
 
-_PRICE_NOTE = "Dollars are from rough default prices. Set yours with --price or in a --gpu-file."
+PRICE_NOTE = "Dollars are from rough default prices. Set yours with --price or in a --gpu-file."
 _WIDTH = 96
 
 
 def describe(results: Sequence[Simulation], scenario: Scenario, traffic: str) -> str:
     """They are of the same traffic and goal, and differ in policy and GPU alone."""
-    goal = " or ".join(dict.fromkeys(_goal(pool.slo) for pool in scenario.pools if pool.slo))
+    goal = " or ".join(
+        dict.fromkeys(describe_goal(pool.slo) for pool in scenario.pools if pool.slo)
+    )
     title = f"Simulated: {results[0].requests:,} requests of {printable(traffic)}"
     body = _in_full(results[0]) if len(results) == 1 else [_side_by_side(results)]
     heading = f"{title}\nGoal: {goal or 'none. Set one with --ttft and --tpot.'}"
     return "\n\n".join(filter(None, [heading, *body, _notes(results)]))
 
 
-def _goal(slo: Slo) -> str:
+def describe_goal(slo: Slo) -> str:
     limits = []
     if slo.ttft_s:
         more_s = slo.ttft_per_1k_tokens_s
-        allowance = f" plus {_duration(more_s)} per 1,000 prompt tokens" if more_s else ""
-        limits.append(f"TTFT {_duration(slo.ttft_s)}{allowance}")
+        allowance = f" plus {format_seconds(more_s)} per 1,000 prompt tokens" if more_s else ""
+        limits.append(f"TTFT {format_seconds(slo.ttft_s)}{allowance}")
     if slo.tpot_s:
         allowance = f" (over at least {slo.tpot_min_tokens:,} tokens)" * bool(slo.tpot_min_tokens)
-        limits.append(f"TPOT {_duration(slo.tpot_s)}{allowance}")
+        limits.append(f"TPOT {format_seconds(slo.tpot_s)}{allowance}")
     return f"{' and '.join(limits)}, for {slo.percentile:g}% of requests" if limits else ""
 
 
@@ -113,14 +115,14 @@ def _dollars(usd: float) -> str:
     return f"{usd:,.2f}" if usd >= 0.1 else figure(usd)
 
 
-def _duration(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return f"{seconds:g} s" if seconds >= 1 else f"{seconds * 1e3:g} ms"
 
 
 def _notes(results: Sequence[Simulation]) -> str:
     notes = list(dict.fromkeys(note for result in results for note in result.notes))
     if any(result.price_is_default and result.usd for result in results):
-        notes.append(_PRICE_NOTE)
+        notes.append(PRICE_NOTE)
     return "\n".join(
         textwrap.fill(printable(note), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
         for note in notes

@@ -1,0 +1,63 @@
+"""Writes a fleet file that the reader turns back into the same fleet."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from headway.config.address import Address
+from headway.config.fleet import Fleet, Replicas, Timeouts
+from headway.config.records import fields_by_key
+
+_ALWAYS = ("version", "policy", "percentile", "name", "tp")
+
+
+def format_fleet(fleet: Fleet, comment: str = "") -> str:
+    """What is at its default is left out, but for the few keys that a reader looks for."""
+    document = _record(fleet)
+    document["pools"] = document.pop("pools")  # last, being the longest
+    heading = "".join(f"# {line}".rstrip() + "\n" for line in comment.splitlines())
+    return heading + yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def format_duration(seconds: float) -> str:
+    amount, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms")
+    return f"{amount:.9f}".rstrip("0").rstrip(".") + unit
+
+
+def _record(record: Any, in_full: bool = False) -> dict[str, Any]:
+    defaults = {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(record)
+    }
+    written: dict[str, Any] = {}
+    schema: type = type(record)
+    for key, field in fields_by_key(schema).items():
+        value, default = getattr(record, field.name), defaults[field.name]
+        if value is None or (value == default and key not in _ALWAYS and not in_full):
+            continue
+        if field.name == f"{key}_s":
+            written[key] = format_duration(value)
+        elif field.name == f"{key}_bytes":
+            written[key] = f"{value}b"
+        elif isinstance(value, Timeouts):  # what a pool's leave out, they take from the fleet's
+            written[key] = _record(value, in_full=default is None)
+        else:
+            written[key] = _value(value)
+    return written
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, Replicas) and value.min == value.max:
+        return value.min
+    if isinstance(value, Address | Path):
+        return str(value)
+    if dataclasses.is_dataclass(value):
+        return _record(value)
+    if isinstance(value, tuple):
+        return [_value(item) for item in value]
+    if isinstance(value, Mapping):
+        return dict(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

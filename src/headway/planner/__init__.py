@@ -1,0 +1,1 @@
+"""From traffic and a goal to the best fleets that hold it, each confirmed by replay."""

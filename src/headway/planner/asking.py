@@ -1,0 +1,171 @@
+"""Reads the flags of `headway plan`, which are also the arguments of `headway.plan`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from headway.catalog import Gpu, ModelShape, find_gpu, find_model
+from headway.config import Fleet, Overrides, Pool, resolve_fleet, values
+from headway.config.fleet import PRECISIONS
+from headway.config.reader import resolve_path
+from headway.engines.dialects import DIALECTS
+from headway.engines.launcher import check_arguments
+from headway.errors import InputError, quote, sentence
+from headway.perf.deployment import check, deploy
+from headway.perf.engine_args import apply_engine_args
+from headway.planner.layouts import ENGINES, PLANNED_ARGUMENTS
+from headway.planner.question import MIN_SAVING, OBJECTIVES, Question
+from headway.simulator import engine_spec
+from headway.simulator.api import priced_gpus, with_goal
+from headway.workload import Workload
+
+T = TypeVar("T")
+_EXAMPLE = "headway plan Qwen/Qwen3-8B --preset chat --ttft 1s --tpot 30ms"
+
+
+@dataclass(frozen=True)
+class Flags:
+    """As they were typed, but for those that the fleet file's own rules have read."""
+
+    overrides: Overrides
+    goal: Mapping[str, Any]
+    config: str | os.PathLike[str] | None = None
+    gpus: Sequence[str] = ()
+    stock: Sequence[str] = ()
+    tps: Sequence[str] = ()
+    precisions: Sequence[str] = ()
+    objective: str | None = None
+    spare: str | None = None
+    min_saving: str | None = None
+    prices: Sequence[str] = ()
+    gpu_file: str | os.PathLike[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
+    """The traffic is read last, so that a slip in a flag is told at once."""
+    base = _base_fleet(flags)
+    pool = base.pools[0]
+    assert pool.model
+    shape = find_model(pool.model)
+    objective = read_flag("--objective", flags.objective or "cost", values.one_of(*OBJECTIVES))
+    catalogue = priced_gpus(flags.gpu_file, flags.prices)
+    stock = dict(_stock(text, catalogue) for text in _listed(flags.stock))
+    named = [find_gpu(name, catalogue) for name in [*_listed(flags.gpus), *stock]]
+    gpus, objective = _priced(named or list(catalogue), objective, flags.notes)
+    tps = tuple(read_flag("--tp", text, values.whole(1, 1024)) for text in _listed(flags.tps))
+    allowed = [
+        read_flag("--precision", p, values.one_of(*PRECISIONS)) for p in _listed(flags.precisions)
+    ]
+    precisions = tuple(dict.fromkeys(allowed)) or (pool.precision,)
+    longest = _check_engine(pool, shape, gpus[0], tps, precisions)
+    spare = read_flag("--spare", flags.spare or "0", values.whole(0, 64))
+    saving = read_flag("--min-saving", flags.min_saving or str(MIN_SAVING), values.number(0, 1))
+    return Question(
+        base=base,
+        shape=shape,
+        gpus={gpu.name: gpu for gpu in gpus},
+        are_named=bool(named),
+        stock=stock,
+        tps=tps,
+        precisions=precisions,
+        objective=objective,
+        spare=spare,
+        min_saving=saving,
+        longest_allowed=longest,
+        notes=tuple(flags.notes),
+        workload=load_workload(),
+    )
+
+
+def _base_fleet(flags: Flags) -> Fleet:
+    """Of a fleet file, all is kept but what is being planned."""
+    if flags.config is None and "model" not in flags.overrides.values[Pool]:
+        raise InputError(f"Name a model, the traffic and a goal: {_EXAMPLE}")
+    fleet = resolve_fleet(Path(flags.config) if flags.config else None, flags.overrides)
+    fleet = with_goal(fleet, flags.goal)
+    pool = fleet.pools[0]
+    if len({(each.model, each.served_as) for each in fleet.pools}) > 1 or not pool.model:
+        raise InputError(
+            "A plan is for one model, and the fleet file does not name exactly one. Give MODEL "
+            "and the goal as flags instead."
+        )
+    goal = pool.slo or fleet.slo
+    if not goal or not (goal.ttft_s or goal.tpot_s):
+        raise InputError("Give a goal to plan for, such as --ttft 2s --tpot 50ms.")
+    if pool.engine not in (None, *ENGINES):
+        raise InputError(
+            f"A plan is for an engine that Headway both models and launches, and {pool.engine} is "
+            f"not one. Choose from: {', '.join(ENGINES)}."
+        )
+    # A file's own limits were for its own GPUs. Those given as flags are meant for the plan.
+    given = flags.overrides.values[Pool].get("engine_args", {})
+    kept = {k: v for k, v in pool.engine_args.items() if _spelled(k) not in PLANNED_ARGUMENTS}
+    template = Pool(
+        model=_anywhere(pool.model),
+        served_as=pool.served_as,
+        engine=pool.engine,
+        engine_command=pool.engine_command,
+        engine_args={_spelled(name): value for name, value in (kept | given).items()},
+        precision=pool.precision,
+        resume=pool.resume,
+        timeouts=pool.timeouts,
+    )
+    return replace(fleet, slo=goal, pools=(template,))
+
+
+def _spelled(name: str) -> str:
+    return name.removeprefix("--").replace("_", "-")
+
+
+def _anywhere(model: str) -> str:
+    """A path that means the same in a fleet file in any folder."""
+    path = resolve_path(Path(model), Path())
+    return str(path) if os.path.lexists(path) else model
+
+
+def _priced(gpus: list[Gpu], objective: str, notes: list[str]) -> tuple[list[Gpu], str]:
+    priced = [gpu for gpu in gpus if gpu.usd_per_hour is not None]
+    if objective != "cost" or len(priced) == len(gpus):
+        return gpus, objective
+    names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus if gpu not in priced))
+    if priced:
+        notes.append(f"Left out for want of a price: {names}. Give one with --price.")
+        return priced, objective
+    notes.append(f"There is no price for {names}, so plans are ranked by their number of GPUs.")
+    return gpus, "gpus"
+
+
+def _check_engine(
+    pool: Pool, shape: ModelShape, gpu: Gpu, tps: Sequence[int], precisions: Sequence[str | None]
+) -> int | None:
+    """Refuses what no GPU could run. Returns the user's own limit on a request, if any."""
+    engine = pool.engine or ("llamacpp" if shape.gguf else "vllm")
+    for precision in precisions:
+        check_arguments(replace(pool, precision=precision), DIALECTS[engine])
+    for tp in tps or (1,):
+        deployment = deploy(shape, gpu, engine=engine, tp=tp)
+        deployment = apply_engine_args(deployment, pool.engine_args)[0]
+        check(deployment)
+        engine_spec(deployment, pool.engine_args)
+    return deployment.max_context
+
+
+def _stock(text: str, catalogue: tuple[Gpu, ...]) -> tuple[str, int]:
+    name, _, count = text.rpartition("=")
+    if not name:
+        raise InputError(f"--stock is {quote(text)}: expected GPU=COUNT, such as H100=16.")
+    return find_gpu(name, catalogue).name, read_flag("--stock", count, values.whole(0, 10**6))
+
+
+def _listed(given: Sequence[str]) -> list[str]:
+    return [part.strip() for text in given for part in text.split(",")]
+
+
+def read_flag(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise InputError(sentence(f"{flag} is {quote(text)}: {error}")) from None

@@ -1,0 +1,85 @@
+"""Writes the best plan's fleet file and the report, and loses no file that was there."""
+
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from headway.config.fleet import Expect
+from headway.config.writer import format_fleet
+from headway.errors import HeadwayError, InputError
+from headway.planner import words
+from headway.planner.planning import Findings
+from headway.planner.report import html_report
+from headway.planner.trials import Case
+from headway.report.table import printable
+
+FLEET_FILE, REPORT_FILE = "headway.yaml", "report.html"
+
+
+def check_folder(folder: Path) -> None:
+    """Before the search, and without making it: there may be nothing to put there."""
+    try:
+        nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+        tempfile.TemporaryFile(dir=nearest).close()
+        for name in (FLEET_FILE, REPORT_FILE):
+            if (folder / name).is_dir():
+                raise InputError(f"{folder / name} is a folder. Move it, or change --out.")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write in {folder}: {error.strerror}. Give --out a folder that you can write."
+        ) from None
+
+
+def write_files(folder: Path, findings: Findings) -> list[Path]:
+    """Returns the names under which earlier files were kept."""
+    fleet_file = _fleet_file(findings)
+    texts = {FLEET_FILE: fleet_file, REPORT_FILE: html_report(findings, fleet_file)}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        kept = [_write(folder / name, text.encode()) for name, text in texts.items()]
+    except OSError as error:
+        raise HeadwayError(
+            f"Cannot write in {folder}: {error.strerror}. Give --out another folder."
+        ) from None
+    return [path for path in kept if path]
+
+
+def _fleet_file(findings: Findings) -> str:
+    question, plan = findings.judge.question, findings.planning.plans[0]
+    candidate, workload = findings.candidates[0], question.workload
+    result = findings.judge.trials[Case(candidate)].result
+    requests, span_s = workload.requests, max(workload.nominal_times_s())
+    is_shared = len(candidate) > 1 and candidate[0].role == "both"  # in shares that are not known
+    expect = Expect(
+        requests_per_s=float(f"{requests / span_s:.4g}") if span_s and not is_shared else None,
+        input_tokens=round(sum(call.input_tokens for call in workload.calls()) / requests),
+        output_tokens=round(sum(call.output_tokens for call in workload.calls()) / requests),
+        prefix_hit_rate=round(result.prefix_hit_rate or 0.0, 3),
+    )
+    fleet = question.fleet(candidate)
+    fleet = replace(fleet, pools=tuple(replace(pool, expect=expect) for pool in fleet.pools))
+    comment = (
+        f"From headway plan, for {printable(workload.name)}.\n"
+        f"In simulation, {words.share(plan.slo_attainment)} of requests meet the goal."
+    )
+    return format_fleet(fleet, comment)
+
+
+def _write(path: Path, content: bytes) -> Path | None:
+    """Whole or not at all. A different file of that name becomes `NAME.1.bak`, or the next."""
+    if path.is_file() and os.access(path, os.R_OK) and path.read_bytes() == content:
+        return None
+    kept, draft = None, path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        if os.path.lexists(path):
+            names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        draft.rename(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return kept

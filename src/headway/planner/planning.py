@@ -1,0 +1,200 @@
+"""The steps from a question to its answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from headway.planner import notes, shortfall, stress
+from headway.planner.crew import Crew, Listener, Progress
+from headway.planner.demand import busiest_excerpt, demand_of, replay_size
+from headway.planner.layouts import doubts, layouts_for
+from headway.planner.question import MONTH_H, Candidate, Layout, Question, pool_names, replicas_of
+from headway.planner.result import Pessimistic, Plan, PlannedPool, Planning, Shortfall
+from headway.planner.search import Search, group_of
+from headway.planner.sizing import settle
+from headway.planner.trials import Judge, Trial
+from headway.planner.workers import Job, Workers
+
+PLANS = 3
+# In the units of `replay_size`. Of a larger trace, an excerpt chooses what is tried on the whole.
+LARGE_TRACE = 50_000
+EXCERPT = 12_000
+_SEVERAL = "Trying split and mixed fleets"
+
+
+@dataclass
+class Findings:
+    """The answer, and the evidence that the report draws on."""
+
+    planning: Planning
+    judge: Judge
+    candidates: list[Candidate] = field(default_factory=list)  # of each plan
+    layouts: int = 0
+
+
+def find_plans(question: Question, listener: Listener, *, for_charts: bool = False) -> Findings:
+    judge = _judge_for(question)
+    layouts = layouts_for(question, judge.demand)
+    remarks = list(notes.on_traffic(judge, layouts))
+    found: list[Trial] = []
+    plans: list[Plan] = []
+    lack = shortfall.without_replay(judge, layouts)
+    if not lack:
+        is_large = replay_size(list(question.workload.calls())) > LARGE_TRACE
+        shortlist = _shortlist(judge, layouts, listener, remarks) if is_large else None
+        with _crew(judge, listener) as crew:
+            found, lack = _choose(crew, layouts, shortlist, remarks)
+            plans = _assess(crew, found, for_charts)
+    planning = Planning(
+        objective=question.objective, plans=tuple(plans), shortfall=lack, notes=tuple(remarks)
+    )
+    return Findings(planning, judge, [trial.candidate for trial in found], len(layouts))
+
+
+def _judge_for(question: Question) -> Judge:
+    context = shortfall.context_tokens(question)
+    return Judge(question, demand_of(question.workload, question.goal, context))
+
+
+@contextmanager
+def _crew(judge: Judge, listener: Listener) -> Iterator[Crew]:
+    with Workers(judge) as workers:
+        yield Crew(judge, workers, listener)
+
+
+def _by_trust(question: Question, layouts: Sequence[Layout]) -> tuple[list[Layout], list[Layout]]:
+    """Those to recommend from, and those that the estimate has not been checked on."""
+    unchecked = {k for k in layouts if not question.are_named and doubts(question, k)}
+    return [k for k in layouts if k not in unchecked], [k for k in layouts if k in unchecked]
+
+
+def _search(crew: Crew, layouts: Sequence[Layout], keep: int, remarks: list[str]) -> list[Trial]:
+    question = crew.judge.question
+    trusted, unchecked = _by_trust(question, layouts)
+    search = Search(crew, keep)
+    search.try_single_pools("Searching", trusted)
+    if not search.plans:
+        trusted, unchecked = list(layouts), []
+        search.try_single_pools("Searching less certain hardware", _by_trust(question, layouts)[1])
+    if question.allows_pools and (slight := search.try_several_pools(_SEVERAL, trusted)):
+        remarks.append(notes.on_slight_saving(crew.judge, slight[0], search.plans[0]))
+    if unchecked and search.plans:
+        rival = Search(crew, 1, (crew.judge.score(search.plans[0])[0],))
+        rival.try_single_pools("Searching less certain hardware", unchecked)
+        remarks.append(notes.on_unchecked(crew.judge, rival.plans))
+    return search.plans
+
+
+def _shortlist(
+    judge: Judge, layouts: Sequence[Layout], listener: Listener, remarks: list[str]
+) -> list[Layout]:
+    question = judge.question
+    excerpt = busiest_excerpt(question.workload, question.goal, EXCERPT)
+    remarks.append(notes.on_excerpt(question.workload, excerpt))
+    listener(Progress(remarks[-1]))
+    with _crew(_judge_for(replace(question, workload=excerpt)), listener) as crew:
+        trusted = _by_trust(question, layouts)[0]
+        search = Search(crew, PLANS)
+        search.try_single_pools("Searching the excerpt", trusted or layouts)
+    return [trial.candidate[0].layout for trial in search.plans]
+
+
+def _choose(
+    crew: Crew, layouts: Sequence[Layout], shortlist: list[Layout] | None, remarks: list[str]
+) -> tuple[list[Trial], Shortfall | None]:
+    question = crew.judge.question
+    trusted = _by_trust(question, layouts)[0] or layouts
+    if shortlist is None:
+        named = len(question.gpus) * len(question.precisions) if question.are_named else 0
+        found = _search(crew, layouts, max(PLANS, named), remarks)
+    else:
+        search = Search(crew, 1)
+        search.try_single_pools(
+            "Searching", dict.fromkeys(shortlist + search.by_promise(trusted)[:2])
+        )
+        if not search.plans and question.allows_pools:
+            search.try_several_pools(_SEVERAL, trusted)
+        found = search.plans
+    if settled := _settle(crew, found):
+        return settled, None
+    explained = shortfall.explain(crew, trusted)
+    if isinstance(explained, Shortfall):
+        return [], explained
+    if settled := _settle(crew, [explained]):
+        return settled, None
+    message = "No fleet within the stock held with its spares lost. Add GPUs, or lower --spare."
+    return [], Shortfall(limit="stock", message=message)
+
+
+def _settle(crew: Crew, found: Sequence[Trial]) -> list[Trial]:
+    jobs = [(None, (settle, (trial.candidate,))) for trial in found]
+    settled: list[Trial] = [t for _, t in crew.run("Confirming", len(jobs), jobs) if t]
+    bought = replace(crew.judge.question, spare=0)  # the spares are now among the replicas
+    settled.sort(key=lambda trial: (bought.score(trial.candidate, trial.watts), repr(trial.case)))
+    best = {group_of(trial.candidate): trial for trial in reversed(settled)}
+    return [trial for trial in settled if best[group_of(trial.candidate)] is trial]
+
+
+def _assess(crew: Crew, found: Sequence[Trial], for_charts: bool) -> list[Plan]:
+    tests = (stress.pessimistic, stress.highest_load, stress.after_loss)
+    jobs: list[tuple[Any, Job]] = [
+        ((trial.case, test), (test, (trial.candidate,))) for test in tests for trial in found
+    ]
+    results = dict(crew.run("Testing load, loss and error", len(jobs), jobs))
+    plans = [_plan(crew.judge, t, *(results[t.case, test] for test in tests)) for t in found]
+    if plans and for_charts:
+        cases = stress.cases_to_chart(found[0].candidate, plans[0].max_load)
+        extra = [(None, (Judge.trial, (case,))) for case in cases]
+        list(crew.run("Replaying for the report", len(extra), extra))
+    return plans
+
+
+def _plan(
+    judge: Judge, trial: Trial, slow: Trial | None, loaded: Trial, lost: Trial | None
+) -> Plan:
+    question, result, candidate = judge.question, trial.result, trial.candidate
+    usd = question.usd_per_month(candidate)
+    millions = (result.output_tokens_per_s or 0.0) * MONTH_H * 3600 / 1e6
+    pessimistic = Pessimistic(slowdown=stress.slowdown(judge, candidate))
+    if slow:
+        needed = question.with_spares(slow.candidate)
+        pessimistic = replace(
+            pessimistic,
+            replicas=replicas_of(needed),
+            gpus=sum(part.gpus for part in needed),
+            usd_per_month=question.usd_per_month(needed),
+        )
+    return Plan(
+        gpus=result.gpus,
+        pools=tuple(_pools(judge, candidate)),
+        usd_per_month=usd,
+        kwh_per_month=trial.watts * MONTH_H / 1000,
+        usd_per_million_tokens=usd / millions if usd is not None and millions else None,
+        price_is_default=result.price_is_default,
+        slo_attainment=trial.attainment,
+        ttft_ms=result.ttft_ms,
+        tpot_ms=result.tpot_ms,
+        max_load=loaded.case.load,
+        survives_loss=bool(lost and lost.holds),
+        attainment_after_loss=lost.attainment if lost else 0.0,
+        pessimistic=pessimistic,
+        extrapolated=tuple(stress.extrapolations(judge, candidate)),
+        notes=tuple(dict.fromkeys(notes.on_plan(judge, trial))),
+    )
+
+
+def _pools(judge: Judge, candidate: Candidate) -> Iterator[PlannedPool]:
+    for name, part in zip(pool_names(candidate), candidate, strict=True):
+        deployment = judge.capacity(part.layout).deployment
+        yield PlannedPool(
+            name=name,
+            role=part.role,
+            gpu=part.layout.gpu,
+            tp=part.layout.tp,
+            replicas=part.replicas,
+            gpus=part.gpus,
+            engine=deployment.engine,
+            precision=deployment.weights.format.precision,
+            engine_args=judge.question.engine_args(part.layout),
+        )

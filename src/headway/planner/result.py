@@ -1,0 +1,79 @@
+"""What `headway.plan` returns. The fields are the keys of `headway plan --json`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from headway.simulator.result import Latency
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedPool:
+    name: str
+    role: str
+    gpu: str
+    tp: int
+    replicas: int
+    gpus: int
+    engine: str
+    precision: str
+    engine_args: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pessimistic:
+    """The fleet needed if steps take `slowdown` times as long. `None` if no number is enough."""
+
+    slowdown: float
+    replicas: int | None = None
+    gpus: int | None = None
+    usd_per_month: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A month is 730 hours of the traffic. What cannot be known is `None`."""
+
+    gpus: int
+    pools: tuple[PlannedPool, ...]
+    usd_per_month: float | None
+    kwh_per_month: float
+    usd_per_million_tokens: float | None
+    price_is_default: bool
+
+    slo_attainment: float
+    ttft_ms: Latency
+    tpot_ms: Latency
+
+    max_load: float
+    survives_loss: bool
+    attainment_after_loss: float
+    pessimistic: Pessimistic
+
+    extrapolated: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    ttft_ms: float | None
+    tpot_ms: float | None
+    percentile: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortfall:
+    """Why nothing holds."""
+
+    limit: str  # ttft, tpot, stock, memory or context
+    message: str
+    nearest_goal: Goal | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planning:
+    """The best plan comes first. If there is none, there is a shortfall."""
+
+    objective: str
+    plans: tuple[Plan, ...]
+    shortfall: Shortfall | None = None
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,71 @@
+"""What a plan can bear: more load, a lost replica, slower GPUs. Each is a job for one worker."""
+
+from headway.config.fleet import MAX_REPLICAS
+from headway.perf import caveats
+from headway.perf.closed_loop import Load
+from headway.perf.constants import WIDENING, fitted
+from headway.planner.ladder import first_to_hold
+from headway.planner.question import Candidate, changed, replicas_of, resized
+from headway.planner.sizing import ample_replicas
+from headway.planner.trials import Case, Judge, Trial
+
+LOAD_STEP = 1.05
+_LOAD_STEPS = 95
+MOST_LOAD = round(LOAD_STEP**_LOAD_STEPS, 2)
+
+
+def highest_load(judge: Judge, candidate: Candidate) -> Trial:
+    """The last that holds, of loads that rise by `LOAD_STEP`."""
+
+    def case_at(rung: int) -> Case:
+        return Case(candidate, load=round(LOAD_STEP**-rung, 2))
+
+    found = first_to_hold(judge, case_at, -_LOAD_STEPS, 0, guess=-3)
+    return found or judge.trial(Case(candidate))
+
+
+def after_loss(judge: Judge, candidate: Candidate) -> Trial | None:
+    """Without the replica that it can least do without. `None` if then nothing can serve."""
+    rests = [changed(candidate, place, -1) for place in range(len(candidate))]
+    if not all(rests):
+        return None
+    return min((judge.trial(Case(rest)) for rest in rests), key=lambda trial: trial.attainment)
+
+
+def pessimistic(judge: Judge, candidate: Candidate) -> Trial | None:
+    """The least fleet of its kind, without spares, that holds with steps slowed by `slowdown`."""
+    spare, factor = judge.question.spare, slowdown(judge, candidate)
+    bare = tuple(part._replace(replicas=part.replicas - spare) for part in candidate)
+    total = replicas_of(bare)
+    ample = min(MAX_REPLICAS, max(3 * total, ample_replicas(judge, bare[0].layout)))
+    most = Case(resized(bare, ample), slowdown=factor)
+
+    def case_at(count: int) -> Case:
+        return Case(resized(bare, count), slowdown=factor)
+
+    guess = min(ample, round(total * factor**1.5))
+    if judge.screen(case_at(guess)).fails and judge.screen(most).fails:
+        return None
+    return first_to_hold(judge, case_at, total, ample, guess)
+
+
+def slowdown(judge: Judge, candidate: Candidate) -> float:
+    """The slow end of the estimate's 80% interval for the time of a token."""
+    power = WIDENING if extrapolations(judge, candidate) else 1
+    return round(fitted().intervals["tpot"] ** power, 2)
+
+
+def extrapolations(judge: Judge, candidate: Candidate) -> list[str]:
+    asks = judge.demand.asks
+    load = Load(sum(ask.input_tokens for ask in asks) / len(asks), 1, 1)
+    deployments = (judge.capacity(part.layout).deployment for part in candidate)
+    reasons = (reason for one in deployments for reason in caveats.extrapolations(one, load, 1, 1))
+    return list(dict.fromkeys(reasons))
+
+
+def cases_to_chart(candidate: Candidate, most_load: float) -> list[Case]:
+    """Beyond what the search has replayed: heavier loads, and a larger fleet."""
+    loads = [round(most_load * factor, 2) for factor in (LOAD_STEP**2, 1.3)]
+    total = replicas_of(candidate)
+    larger = resized(candidate, min(MAX_REPLICAS, total + max(1, total // 3)))
+    return [Case(larger), *(Case(candidate, load) for load in loads)]

@@ -1,0 +1,107 @@
+"""The plans as a terminal shows them, and the table that the report shares."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from headway.planner import words
+from headway.planner.planning import Findings
+from headway.planner.result import Plan
+from headway.report.simulations import PRICE_NOTE, describe_goal
+from headway.report.table import figure, format_table, printable
+
+_WIDTH = 96
+
+
+def describe(findings: Findings) -> str:
+    question, planning = findings.judge.question, findings.planning
+    heading = (
+        f"Planned by simulation: {printable(str(question.pool.model))}, for "
+        f"{question.workload.requests:,} requests of {printable(question.workload.name)}\n"
+        f"Goal: {describe_goal(question.goal)}"
+    )
+    if planning.shortfall:
+        body = [_wrapped([f"No fleet holds the goal. {planning.shortfall.message}"])]
+    else:
+        plans = planning.plans
+        rows = comparison(plans, question.spare)
+        body = [_recommendation(plans[0], planning.objective), *_tables(rows)]
+    notes = [*notes_of(planning.plans), *planning.notes]
+    if any(plan.price_is_default and plan.usd_per_month for plan in planning.plans):
+        notes.append(PRICE_NOTE)
+    return "\n\n".join(filter(None, [heading, *body, _wrapped(notes)]))
+
+
+def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
+    """A column for each plan."""
+    rows = {
+        "": [words.hardware(plan.pools) for plan in plans],
+        "Replicas": [" + ".join(_replicas(plan)) for plan in plans],
+        "Precision": [plan.pools[0].precision for plan in plans],
+        "Dollars a month": [words.dollars(plan.usd_per_month) for plan in plans],
+        "A million output tokens": [words.dollars(p.usd_per_million_tokens) for p in plans],
+        "kWh a month": [figure(plan.kwh_per_month) for plan in plans],
+        "Requests that meet the goal": [words.share(plan.slo_attainment) for plan in plans],
+        "TTFT p99, ms": [figure(plan.ttft_ms.p99) for plan in plans],
+        "TPOT p99, ms": [figure(plan.tpot_ms.p99) for plan in plans],
+        "Holds up to this load": [words.load(plan.max_load) for plan in plans],
+        "With a replica lost": [_after_loss(plan) for plan in plans],
+        "If the estimate is optimistic": [_pessimistic(plan) for plan in plans],
+    }
+    if spare:
+        rows["Spares among them"] = [str(spare * len(plan.pools)) for plan in plans]
+    return [[label, *cells] for label, cells in rows.items()]
+
+
+def notes_of(plans: Sequence[Plan]) -> Iterator[str]:
+    """Each once, and with its plan's name unless it is true of all."""
+    for note in dict.fromkeys(note for plan in plans for note in plan.notes):
+        names = [words.hardware(plan.pools) for plan in plans if note in plan.notes]
+        yield note if len(names) == len(plans) else f"{', '.join(names)}: {note}"
+
+
+def _recommendation(plan: Plan, objective: str) -> str:
+    price = "" if plan.usd_per_month is None else f"{words.dollars(plan.usd_per_month)} and "
+    lines = [
+        f"{words.BEST[objective]}: {words.hardware(plan.pools)}, at {price}"
+        f"{figure(plan.kwh_per_month)} kWh a month."
+    ]
+    for pool in plan.pools:
+        arguments = " ".join(f"{name}={value}" for name, value in pool.engine_args.items())
+        lines.append(f"  {words.pool(pool)}; {pool.engine} with {arguments}")
+    return "\n".join(map(printable, lines))
+
+
+def _tables(rows: list[list[str]], across: int = 3) -> Iterator[str]:
+    for first in range(1, len(rows[0]), across):
+        some = [[row[0], *row[first : first + across]] for row in rows]
+        yield format_table(some, right=range(1, across + 1))
+
+
+def _replicas(plan: Plan) -> Iterator[str]:
+    for pool in plan.pools:
+        role = "" if pool.role == "both" else f" {pool.role}"
+        stages = pool.gpus // pool.replicas // pool.tp
+        yield f"{pool.replicas:,}{role} at TP {pool.tp}{f', PP {stages}' if stages > 1 else ''}"
+
+
+def _after_loss(plan: Plan) -> str:
+    if not plan.attainment_after_loss:
+        return "fails"
+    return (
+        f"{'holds' if plan.survives_loss else 'misses'}: {words.share(plan.attainment_after_loss)}"
+    )
+
+
+def _pessimistic(plan: Plan) -> str:
+    needed = plan.pessimistic
+    if needed.gpus is None:
+        return "none holds"
+    price = "" if needed.usd_per_month is None else f", {words.dollars(needed.usd_per_month)}"
+    return words.counted(needed.gpus, "GPU") + price
+
+
+def _wrapped(paragraphs: Iterable[str]) -> str:
+    return "\n".join(
+        textwrap.fill(printable(text), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        for text in paragraphs
+    )
