@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from headway.planner import stress, words
 from headway.planner.layouts import doubts
-from headway.planner.question import Layout
+from headway.planner.question import MIN_SAVING, Layout
 from headway.planner.trials import Judge, Trial
 from headway.report.table import figure
 from headway.workload import Workload
@@ -59,7 +59,7 @@ def on_unchecked(judge: Judge, better: Sequence[Trial]) -> str:
     if not better:
         return (
             "Hardware that the estimate has not been checked on was searched too, and is not "
-            "ranked. None of it came out better."
+            f"ranked. None of it came out {MIN_SAVING:.0%} better."
         )
     question, layout = judge.question, better[0].candidate[0].layout
     return (

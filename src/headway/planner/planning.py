@@ -9,7 +9,15 @@ from headway.planner import notes, shortfall, stress
 from headway.planner.crew import Crew, Listener, Progress
 from headway.planner.demand import busiest_excerpt, demand_of, replay_size
 from headway.planner.layouts import doubts, layouts_for
-from headway.planner.question import MONTH_H, Candidate, Layout, Question, pool_names, replicas_of
+from headway.planner.question import (
+    MIN_SAVING,
+    MONTH_H,
+    Candidate,
+    Layout,
+    Question,
+    pool_names,
+    replicas_of,
+)
 from headway.planner.result import Pessimistic, Plan, PlannedPool, Planning, Shortfall
 from headway.planner.search import Search, group_of
 from headway.planner.sizing import settle
@@ -80,7 +88,8 @@ def _search(crew: Crew, layouts: Sequence[Layout], keep: int, remarks: list[str]
     if question.allows_pools and (slight := search.try_several_pools(_SEVERAL, trusted)):
         remarks.append(notes.on_slight_saving(crew.judge, slight[0], search.plans[0]))
     if unchecked and search.plans:
-        rival = Search(crew, 1, (crew.judge.score(search.plans[0])[0],))
+        # The estimate's error there is unknown, so a small lead would mean nothing.
+        rival = Search(crew, 1, (crew.judge.score(search.plans[0])[0] * (1 - MIN_SAVING),))
         rival.try_single_pools("Searching less certain hardware", unchecked)
         remarks.append(notes.on_unchecked(crew.judge, rival.plans))
     return search.plans

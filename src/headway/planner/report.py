@@ -22,6 +22,7 @@ from headway.workload.summary import summarise
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _ROOMY_LOAD = 1.2
+_LOG_RANGE = 8
 
 
 class _Risk(NamedTuple):
@@ -41,8 +42,8 @@ def html_report(findings: Findings, fleet_file: str) -> str:
         _TEMPLATE,
         version=__version__,
         model=question.pool.model,
-        headline=words.hardware(best.pools).replace(" x ", " \N{MULTIPLICATION SIGN} ") + price,
-        lead=_lead(question, best),
+        headline=_typeset(words.hardware(best.pools)) + price,
+        lead=_typeset(_lead(question, best)),
         figures=_figures(best),
         risks=[_growth(best), _loss(best), _error(best)],
         warnings=list(_warnings(findings)),
@@ -57,6 +58,10 @@ def html_report(findings: Findings, fleet_file: str) -> str:
         assumptions=list(_assumptions(findings)),
         fleet_file=fleet_file,
     )
+
+
+def _typeset(phrase: str) -> str:
+    return phrase.replace(" x ", " \N{MULTIPLICATION SIGN} ")
 
 
 def _lead(question: Question, plan: Plan) -> str:
@@ -83,7 +88,7 @@ def _figures(plan: Plan) -> list[tuple[str, str, str]]:
         (
             "Energy a month",
             f"{figure(plan.kwh_per_month)} kWh",
-            f"{figure(plan.kwh_per_month / MONTH_H)} kW on average, GPUs only",
+            f"{figure(plan.kwh_per_month / MONTH_H)} kW, GPUs only",
         ),
         ("Requests that meet the goal", words.share(plan.slo_attainment), "In a simulated replay"),
     ]
@@ -108,7 +113,10 @@ def _loss(plan: Plan) -> _Risk:
     answer, detail = "Misses the goal", f"{share} of requests meet it."
     if not plan.attainment_after_loss:
         answer, detail = "Service fails", "No request meets the goal."
-    return _Risk("If a replica is lost", answer, f"{detail} A spare would cover this.", False)
+    cost = ""
+    if plan.usd_per_month and len(plan.pools) == 1:
+        cost = f", for {words.dollars(plan.usd_per_month / plan.pools[0].replicas)} a month"
+    return _Risk("If a replica is lost", answer, f"{detail} A spare covers this{cost}.", False)
 
 
 def _error(plan: Plan) -> _Risk:
@@ -216,7 +224,10 @@ def _cost_charts(findings: Findings) -> Markup:
     def one(title: str, limit_s: float | None, latency: Callable[[Trial], float | None]) -> Markup:
         series = [Series(_kind(c), list(points(c, latency))) for c in findings.candidates]
         rules = [Rule(limit_s, f"Limit {format_seconds(limit_s)}")] if limit_s else []
-        up = Axis(f"at p{goal.percentile:g}, log scale", format_seconds, is_log=True)
+        levels = [point.y for each in series for point in each.points] + [r.y for r in rules]
+        up = Axis(f"at p{goal.percentile:g}", format_seconds, low=0)
+        if levels and max(levels) > _LOG_RANGE * min(levels):
+            up = Axis(f"{up.label}, log scale", format_seconds, is_log=True)
         return chart(title, across, up, series, rules)
 
     first = one("Time to first token", goal.ttft_s, lambda trial: trial.ttft_s)

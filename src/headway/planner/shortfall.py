@@ -18,6 +18,7 @@ from headway.simulator import Answer, Ending
 
 _MARGIN = 1.02
 _ATTEMPTS = 3
+_SHORT_ANSWER_TOKENS = 32
 
 
 class _Nearest(NamedTuple):
@@ -26,7 +27,8 @@ class _Nearest(NamedTuple):
     limit: str
     goal: Slo | None  # that it was replayed to hold
     distance: float  # how many times looser that is
-    ttft_per_1k_tokens_s: float | None  # an allowance that would do instead
+    ttft_per_1k_tokens_s: float | None = None  # an allowance that would do instead
+    are_short_slow: bool = False  # most of the slow answers are short ones
 
 
 def without_replay(judge: Judge, layouts: Sequence[Layout]) -> Shortfall | None:
@@ -144,10 +146,11 @@ def _nearest(judge: Judge, candidate: Candidate) -> _Nearest:
     outcome = judge.outcome(case)
     trial = judge.keep(case, outcome)
     if trial.holds:
-        return _Nearest(candidate, trial.attainment, "", goal, 1.0, None)
+        return _Nearest(candidate, trial.attainment, "", goal, 1.0)
     answers = outcome.answers
     late = sum(_ttft_ratio(goal, answer) > 1 for answer in answers)
-    slow = sum(math.inf > _tpot_ratio(goal, answer) > 1 for answer in answers)
+    slow = [a.output_tokens for a in answers if math.inf > _tpot_ratio(goal, a) > 1]
+    are_short = 2 * sum(tokens < _SHORT_ANSWER_TOKENS for tokens in slow) > len(slow)
     looser, distance = _loosened(goal, answers)
     for _ in range(_ATTEMPTS):  # the gateway may route by the goal, so the new one is replayed
         if not looser or Judge(judge.question.with_goal(looser), judge.demand).trial(case).holds:
@@ -155,8 +158,9 @@ def _nearest(judge: Judge, candidate: Candidate) -> _Nearest:
         looser = _scaled(looser, 1.1, 1.1)
     else:
         looser, distance = None, math.inf
-    limit = "ttft" if goal.ttft_s and late >= slow else "tpot"
-    return _Nearest(candidate, trial.attainment, limit, looser, distance, _allowance(goal, answers))
+    limit = "ttft" if goal.ttft_s and late >= len(slow) else "tpot"
+    allowance = _allowance(goal, answers)
+    return _Nearest(candidate, trial.attainment, limit, looser, distance, allowance, are_short)
 
 
 def _loosened(goal: Slo, answers: Sequence[Answer]) -> tuple[Slo | None, float]:
@@ -226,9 +230,9 @@ def _remedies(goal: Slo, near: _Nearest) -> list[str]:
         remedies.append(
             f"Or give long prompts more time: --ttft-per-1k-tokens {format_duration(seconds)}."
         )
-    if near.limit == "tpot" and not goal.tpot_min_tokens:
+    if near.are_short_slow and not goal.tpot_min_tokens:
         remedies.append(
-            "If it is short answers that miss, --tpot-min-tokens budgets them as longer."
+            "Most slow answers are short, and --tpot-min-tokens budgets them as longer."
         )
     return remedies
 

@@ -1,5 +1,7 @@
 """What a plan can bear: more load, a lost replica, slower GPUs. Each is a job for one worker."""
 
+import math
+
 from headway.config.fleet import MAX_REPLICAS
 from headway.perf import caveats
 from headway.perf.closed_loop import Load
@@ -65,7 +67,8 @@ def extrapolations(judge: Judge, candidate: Candidate) -> list[str]:
 
 def cases_to_chart(candidate: Candidate, most_load: float) -> list[Case]:
     """Beyond what the search has replayed: heavier loads, and a larger fleet."""
-    loads = [round(most_load * factor, 2) for factor in (LOAD_STEP**2, 1.3)]
+    steps = round(math.log(most_load, LOAD_STEP))
+    loads = [round(LOAD_STEP ** (steps + more), 2) for more in (1, 4)]
     total = replicas_of(candidate)
     larger = resized(candidate, min(MAX_REPLICAS, total + max(1, total // 3)))
     return [Case(larger), *(Case(candidate, load) for load in loads)]

@@ -16,7 +16,8 @@ def describe(findings: Findings) -> str:
     question, planning = findings.judge.question, findings.planning
     heading = (
         f"Planned by simulation: {printable(str(question.pool.model))}, for "
-        f"{question.workload.requests:,} requests of {printable(question.workload.name)}\n"
+        f"{words.counted(question.workload.requests, 'request')} of "
+        f"{printable(question.workload.name)}\n"
         f"Goal: {describe_goal(question.goal)}"
     )
     if planning.shortfall:
@@ -45,7 +46,7 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
         "TPOT p99, ms": [figure(plan.tpot_ms.p99) for plan in plans],
         "Holds up to this load": [words.load(plan.max_load) for plan in plans],
         "With a replica lost": [_after_loss(plan) for plan in plans],
-        "If the estimate is optimistic": [_pessimistic(plan) for plan in plans],
+        "Needed at the estimate's slow end": [_pessimistic(plan) for plan in plans],
     }
     if spare:
         rows["Spares among them"] = [str(spare * len(plan.pools)) for plan in plans]
@@ -80,8 +81,7 @@ def _tables(rows: list[list[str]], across: int = 3) -> Iterator[str]:
 def _replicas(plan: Plan) -> Iterator[str]:
     for pool in plan.pools:
         role = "" if pool.role == "both" else f" {pool.role}"
-        stages = pool.gpus // pool.replicas // pool.tp
-        yield f"{pool.replicas:,}{role} at TP {pool.tp}{f', PP {stages}' if stages > 1 else ''}"
+        yield f"{pool.replicas:,}{role} at {words.spread(pool.tp, pool.gpus // pool.replicas)}"
 
 
 def _after_loss(plan: Plan) -> str:

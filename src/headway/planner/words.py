@@ -25,8 +25,12 @@ def hardware(parts: Iterable[Part | PlannedPool]) -> str:
 
 def fleet(candidate: Candidate) -> str:
     """`8 x H100 (4 replicas, TP 2)`."""
-    pools = (f"{_replicas(part.replicas, part.role)}, TP {part.layout.tp}" for part in candidate)
+    pools = (f"{_replicas(n, role)}, {spread(k.tp, k.gpus)}" for k, n, role in candidate)
     return f"{hardware(candidate)} ({'; '.join(pools)})"
+
+
+def spread(tp: int, gpus: int) -> str:
+    return f"TP {tp}" if gpus == tp else f"TP {tp}, PP {gpus // tp}"
 
 
 def pool(one: PlannedPool) -> str:

@@ -88,8 +88,8 @@ def chart(
         marks.append(_tag("text", "end", y.text(tick), x=_LEFT - 8, y=at_y(tick) + 4))
     marks += [_tag("text", "middle", x.text(t), x=at_x(t), y=bottom + 18) for t in at_x.ticks]
     marks.append(_tag("text", "middle", x.label, x=(_LEFT + right) / 2, y=_HEIGHT - 4))
-    for number, one in enumerate(series):
-        drawn = Markup().join(_series(one, at_x, at_y, bottom, right))
+    for number, one in reversed(list(enumerate(series))):  # the first is drawn on top
+        drawn = Markup().join(_series(one, at_x, at_y, bottom))
         marks.append(_tag("g", f"series c{number % _COLOURS}", drawn))
     for rule in rules:
         level = at_y(rule.y)
@@ -115,7 +115,7 @@ def legend(names: Sequence[str]) -> Markup:
     return _tag("ul", "legend", Markup().join(keys))
 
 
-def _series(one: Series, at_x: _Scale, at_y: _Scale, bottom: int, right: int) -> Iterator[Markup]:
+def _series(one: Series, at_x: _Scale, at_y: _Scale, bottom: int) -> Iterator[Markup]:
     places = [(at_x(point.x), at_y(point.y)) for point in one.points]
     line = " ".join(f"{x},{y}" for x, y in places)
     if one.is_area and places:
@@ -127,7 +127,8 @@ def _series(one: Series, at_x: _Scale, at_y: _Scale, bottom: int, right: int) ->
         tip = _tag("title", "", point.tip) if point.tip else ""
         yield _tag("circle", "hollow" if point.is_hollow else "", tip, cx=x, cy=y, r=4.5)
         if point.label:
-            yield _tag("text", "end" if x > right - 60 else "", point.label, x=x + 4, y=y + 22)
+            # Below and to the left, where a falling line is not.
+            yield _tag("text", "end" if x > _LEFT + 80 else "", point.label, x=x + 2, y=y + 24)
 
 
 def _tag(name: str, style: str, content: str = "", **attributes: object) -> Markup:
