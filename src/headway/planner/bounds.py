@@ -19,6 +19,7 @@ from headway.planner.demand import Ask, Demand, Mix, ttft_limit_s
 
 # The sums treat all requests as the mean one, so each bound gives way by this much.
 _GIVE = 0.85
+_GIVE_WATTS = 0.65  # the draw levels off near the limit, so uneven steps take less than even ones
 # For guesses only, which order the search: the mean step of a fleet that just holds is about this
 # far from an idle replica's towards the limit, and this much of its cache and time are in use.
 _USUAL_SLOWDOWN = 0.45
@@ -60,7 +61,7 @@ class Capacity:
             low, high = (middle, high) if self._rate_at(mix, middle) < rate else (low, middle)
         busy = min(1.0, rate / self._rate_at(mix, high))
         above_w = power.step_w(model, model.cost(*self._step(mix, high))) - power.idle_w(model)
-        return replicas * (power.idle_w(model) + _GIVE * busy * above_w)
+        return replicas * (power.idle_w(model) + _GIVE_WATTS * busy * above_w)
 
     def ttft_alone_s(self, ask: Ask) -> float:
         seconds, chunk = self._model.request_s(ask.input_tokens), self.deployment.batch_tokens

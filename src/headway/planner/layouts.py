@@ -70,7 +70,7 @@ def _spreads(question: Question, demand: Demand, one: Layout) -> Iterator[Layout
     sizes = list(question.tps) or sizes
     found = [layout for tp in sizes for layout in _limited(question, demand, one._replace(tp=tp))]
     for stages in range(2, _MOST_STAGES + 1):
-        if found or node == 1 or question.pool.engine == "llamacpp":
+        if found or question.tps or node == 1 or question.engine_for(one) == "llamacpp":
             break
         piped = one._replace(tp=max(sizes), limits=((_STAGES, stages),))
         found = list(_limited(question, demand, piped))
