@@ -120,7 +120,7 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
 
 
 def test_gpus_are_mixed_where_the_stock_of_none_is_enough():
-    asked = question(traffic(rate=20), stock=["A100=2", "RTX-5090=2"], tps=["1"], ttft="2s")
+    asked = question(traffic(rate=21, duration_s=20), stock=["A100=2", "RTX-5090=2"], tps=["1"], ttft="2s")
     found = planned(asked)
     [candidate] = found.candidates
     assert {part.layout.gpu for part in candidate} == {"A100", "RTX-5090"}
@@ -163,7 +163,7 @@ def test_unchecked_hardware_is_mentioned_and_ranked_only_when_named():
 
 
 def test_a_large_trace_says_so_and_is_still_confirmed_whole(monkeypatch):
-    monkeypatch.setattr(planning, "LARGE_TRACE", 200)
+    monkeypatch.setattr(planning, "LARGE_TRACE", 100)
     monkeypatch.setattr(planning, "EXCERPT", 60)
     asked, heard = question(traffic(), gpus=["L40S", "A100"], tps=["1"]), []
     found = planning.find_plans(asked, heard.append)

@@ -1,8 +1,11 @@
 """Finding the first of a series of cases that holds, with few replays of the whole."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from headway.planner.trials import Case, Judge, Trial
+
+_NEAR = 3
 
 
 def first_to_hold(
@@ -12,7 +15,17 @@ def first_to_hold(
     unrefuted = _lowest(lambda rung: judge.may_hold(case_at(rung)), low, high, guess)
     if unrefuted is None:
         return None
-    found = _lowest(lambda rung: judge.holds(case_at(rung)), unrefuted, high, unrefuted)
+
+    def holds(rung: int) -> bool:
+        return judge.holds(case_at(rung))
+
+    near = min(high, unrefuted + _NEAR)
+    found = _lowest(holds, unrefuted, near, unrefuted)
+    if found is None and near < high:  # misses are spread thin, so the screen said little
+        if case_at(high) in judge.trials and holds(high):
+            found = near + 1 + bisect_left(range(near + 1, high), True, key=holds)
+        elif holds(high):
+            found = _lowest(holds, near + 1, high, near + 1 + _NEAR)
     return None if found is None else judge.trial(case_at(found))
 
 

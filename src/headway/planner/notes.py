@@ -69,6 +69,14 @@ def on_unchecked(judge: Judge, better: Sequence[Trial]) -> str:
     )
 
 
+def on_missing(judge: Judge, found: Sequence[Trial]) -> Iterator[str]:
+    """Of the GPUs that the user named."""
+    used = {part.layout.gpu for trial in found for part in trial.candidate}
+    if found and (missing := [gpu for gpu in judge.question.gpus if gpu not in used]):
+        stock = " within the stock" if judge.question.stock else ""
+        yield f"No plan was found{stock} on {' or '.join(missing)} alone. Name just one to see why."
+
+
 def on_slight_saving(judge: Judge, several: Trial, single: Trial) -> str:
     saving = 1 - judge.score(several)[0] / judge.score(single)[0]
     return (

@@ -115,8 +115,9 @@ def _choose(
     question = crew.judge.question
     trusted = _by_trust(question, layouts)[0] or layouts
     if shortlist is None:
-        named = len(question.gpus) * len(question.precisions) if question.are_named else 0
-        found = _search(crew, layouts, max(PLANS, named), remarks)
+        groups = len(question.gpus) * len(question.precisions) + 2  # with a split and a mix
+        found = _search(crew, layouts, groups if question.are_named else PLANS, remarks)
+        remarks += notes.on_missing(crew.judge, found) if question.are_named else ()
     else:
         search = Search(crew, 1)
         search.try_single_pools(

@@ -40,7 +40,7 @@ def without_replay(judge: Judge, layouts: Sequence[Layout]) -> Shortfall | None:
         return Shortfall(
             limit="context",
             message=f"{words.counted(demand.too_long, 'request')} would be refused, being longer "
-            f"than the {context_tokens(question):,} tokens that the model takes. The goal lets "
+            f"than the {context_tokens(question):,} tokens that the engine takes. The goal lets "
             f"{demand.allowed_misses:,} miss. Choose a model with a longer context{advice}.",
         )
     if not layouts:

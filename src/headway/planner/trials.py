@@ -90,16 +90,8 @@ class Judge:
         if case not in self._screenings:
             traffic = self.demand.stretch or self.demand.workload
             outcome = self._replay(case, traffic, give_up=True)
-            missed = [answer for answer in outcome.answers if not answer.is_met]
-            goal = self.question.goal
-            late = sum(
-                answer.ending is not Ending.COMPLETED
-                or answer.ttft_s > ttft_limit_s(goal, answer.input_tokens)
-                for answer in missed
-            )
-            fails = len(missed) > self.demand.allowed_misses
-            self._screenings[case] = Screening(fails, 2 * late > len(missed))
-            if not fails and not self.demand.stretch:
+            self._screenings[case] = self._screening(outcome)
+            if not self._screenings[case].fails and not self.demand.stretch:
                 self.keep(case, outcome)
         return self._screenings[case]
 
@@ -112,7 +104,14 @@ class Judge:
         return self.trials[case].holds if case in self.trials else not self.screen(case).fails
 
     def holds(self, case: Case) -> bool:
-        return self.may_hold(case) and self.trial(case).holds
+        """What holds is kept as a trial. What does not is replayed only until that shows."""
+        if self.may_hold(case) and case not in self.trials:
+            outcome = self._replay(case, self.demand.workload, give_up=True)
+            if outcome.holds:
+                self.keep(case, outcome)
+            else:
+                self._screenings[case] = self._screening(outcome)
+        return case in self.trials and self.trials[case].holds
 
     def outcome(self, case: Case) -> Outcome:
         return self._replay(case, self.demand.workload, give_up=False)
@@ -124,6 +123,15 @@ class Judge:
         gaps = [a.decode_s / (a.output_tokens - 1) for a in done if a.output_tokens > 1]
         self.trials[case] = Trial(case, summarise(outcome), ttft_s, quantile(gaps, share))
         return self.trials[case]
+
+    def _screening(self, outcome: Outcome) -> Screening:
+        missed = [answer for answer in outcome.answers if not answer.is_met]
+        late = sum(
+            answer.ending is not Ending.COMPLETED
+            or answer.ttft_s > ttft_limit_s(self.question.goal, answer.input_tokens)
+            for answer in missed
+        )
+        return Screening(len(missed) > self.demand.allowed_misses, 2 * late > len(missed))
 
     def _replay(self, case: Case, traffic: Workload, *, give_up: bool) -> Outcome:
         scenario = self._scenario(case.candidate)
