@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headway.config import Address, Backend, Pool, read_key
 from headway.engines import EngineClient, EngineInfo, Monitor, Supervisor, trust_for
-from headway.engines.dialects.base import ALL_ROUTES
+from headway.engines.dialects.base import ALL_ROUTES, SEVERAL_CHOICES
 from headway.engines.launcher import public_name
 from headway.engines.monitor import base_model
 from headway.errors import HeadwayError
@@ -19,6 +19,7 @@ from headway.scheduler import Event, Load, Replica, ReplicaSpec
 from headway.scheduler.pace import Pace
 
 if TYPE_CHECKING:
+    from headway.gateway.evictions import Evictions
     from headway.gateway.roster import Roster
 
 
@@ -34,15 +35,14 @@ class Recipe:
     @classmethod
     def launched(cls, pool: Pool) -> Recipe:
         engine = (pool.engine, pool.engine_command, repr(sorted(pool.engine_args.items())))
-        return cls(
-            (pool.name, pool.model, pool.served_as, *engine, pool.gpu, pool.tp, pool.precision)
-        )
+        hardware = (pool.gpu, pool.tp, pool.precision)
+        return cls((pool.name, pool.model, pool.served_as, pool.role, *engine, *hardware))
 
     @classmethod
     def attached(cls, pool: Pool, backend: Backend) -> Recipe:
         owner = backend if backend.api_key_env or backend.api_key_file else pool
         return cls(
-            (pool.name, pool.model, pool.served_as, pool.engine, pool.ca_file),
+            (pool.name, pool.model, pool.served_as, pool.role, pool.engine, pool.ca_file),
             backend.url,
             read_key(owner.api_key_env, owner.api_key_file),
             trust_for(backend.url, pool.ca_file),
@@ -72,11 +72,14 @@ class Member:
         self.last_model = ""  # the one to probe with, so that Ollama loads no other
         self.trait = f"replica:{name}"
         self.supervisor: Supervisor | None = None
+        self.evictions: Evictions | None = None
+        self._following: asyncio.Task[None] | None = None
         self._monitor: Monitor | None = None
         self._roster = roster
         self._dispatcher = roster.dispatcher
         self._scheduler = roster.dispatcher.scheduler
         self._is_crash_looping = self._is_stopping = False
+        self._warnings: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         expected = (pool.served_as or pool.model) if pool.backends else public_name(pool)
         # What clients may ask for, and the engine's own name for each.
@@ -102,6 +105,9 @@ class Member:
                 self._is_stopping = True
                 self._task.cancel()
             await asyncio.wait([self._task])
+        if self._following:
+            self._following.cancel()
+            await asyncio.wait([self._following])
         if self.link:
             self.link.upstream.close()
 
@@ -113,6 +119,11 @@ class Member:
     def doubt(self) -> None:
         if monitor := self.supervisor.monitor if self.supervisor else self._monitor:
             monitor.doubt(self.names.get(self.last_model))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self._roster.say(f"Warning: {self.name}: {message}")
 
     @property
     def restarts(self) -> int:
@@ -141,15 +152,20 @@ class Member:
         assert pool.timeouts
         spec = ReplicaSpec(
             models=frozenset(self.names),
-            traits=ALL_ROUTES | {self.trait},
+            traits=ALL_ROUTES | {SEVERAL_CHOICES, self.trait},
+            role=pool.role,
             timeouts=pool.timeouts,
             restarts=self.recipe.address is None and not self._is_crash_looping,
         )
         if link:
-            info = link.info
+            info, splitting = link.info, link.info.dialect.splitting
+            takes, can_prefill = info.dialect.routes | {SEVERAL_CHOICES}, True
+            if pool.role != "both" and splitting and not splitting.serves_plain_requests:
+                takes, can_prefill = splitting.routes, False
             spec = replace(
                 spec,
-                traits=info.dialect.routes | {self.trait, link.weights_trait or self.trait},
+                traits=takes | {self.trait, link.weights_trait or self.trait},
+                can_prefill=can_prefill,
                 slots=info.slots or spec.slots,
                 cache_tokens=info.kv_tokens or spec.cache_tokens,
                 load_s=info.load_s,
@@ -180,10 +196,24 @@ class Member:
             upstream = Upstream(client.address, client.key, client.trust)
             if old:
                 old.upstream.close()
-        alike = (self.recipe.identity, info.dialect.name, info.weights)
+        # An answer is resumed within its pool, or within the pools that share KV caches.
+        group = self.recipe.identity if self.pool.role == "both" else "split"
+        alike = (group, info.dialect.name, info.weights)
         self.link = Link(client, info, upstream, f"weights:{alike}" if info.weights else None)
         self.names = self._names(info)
+        if not old or old.client is not client or old.info.event_sources != info.event_sources:
+            self._follow_events(self.link)
         self._publish()
+
+    def _follow_events(self, link: Link) -> None:
+        if self._following:
+            self._following.cancel()
+        self.evictions = self._following = None
+        if link.info.event_sources:
+            from headway.gateway.evictions import Evictions  # it brings in ZeroMQ
+
+            self.evictions = Evictions(self, link, self._scheduler)
+            self._following = self._roster.spawn(self.evictions.run())
 
     def _names(self, info: EngineInfo) -> dict[str, str]:
         pool = self.pool

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from headway.engines import Dialect, EngineError, client
+from headway.engines import Dialect, EngineError
 from headway.engines.dialects.base import COMPLETIONS
 from headway.engines.tokens import written_tokens
-from headway.gateway.calls import Call
+from headway.gateway.calls import Call, is_only_text
 from headway.gateway.problems import AttemptError, Problem
 from headway.gateway.streams import ChunkStream
 from headway.gateway.upstream import Upstream
@@ -154,7 +154,7 @@ async def plan_continuation(
         if body.get("max_tokens", 0) == 0 and dialect.default_completion_tokens:
             body["max_tokens"] = dialect.default_completion_tokens
     continued = _extended(body, text, stream.is_chat, dialect)
-    post = partial(_post, upstream, connect_s)
+    post = partial(upstream.post, connect_s)
     try:
         before = await dialect.tokenize(post, body)
         after = await dialect.tokenize(post, continued)
@@ -192,18 +192,6 @@ async def plan_continuation(
     return Continuation(rest, stream.envelope, len(before), added, produced, overlap, by_completion)
 
 
-async def _post(upstream: Upstream, connect_s: float, path: str, body: Any) -> client.Reply:
-    """Over the relay's connections, since a replica's death brings hundreds of these at once."""
-    reply = await upstream.send(b"POST", path.encode(), b"", msgspec.json.encode(body), connect_s)
-    try:
-        answer = await reply.read_up_to(client.MAX_REPLY_BYTES)
-    except BaseException:
-        reply.close()
-        raise
-    reply.release()
-    return client.Reply(path, reply.status, answer)
-
-
 def _extended(body: dict[str, Any], text: str, is_chat: bool, dialect: Dialect) -> dict[str, Any]:
     if not is_chat:
         return {**body, "prompt": body["prompt"] + text}
@@ -217,10 +205,7 @@ def _extended(body: dict[str, Any], text: str, is_chat: bool, dialect: Dialect) 
 
 def _has_token_per_chunk(body: dict[str, Any]) -> bool:
     """Stop strings make an engine hold text back, and media is more than its tokens."""
-    contents = [message.get("content") for message in body.get("messages", ())]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    is_text = all(isinstance(part, str) or part.get("type") == "text" for part in parts)
-    return is_text and not body.get("stop")
+    return is_only_text(body) and not body.get("stop")
 
 
 def _unspaced(text: str) -> str:

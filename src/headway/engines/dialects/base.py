@@ -13,6 +13,7 @@ import msgspec
 
 from headway.config import Pool
 from headway.engines.client import EngineClient, Post
+from headway.engines.dialects.splitting import Splitting
 from headway.scheduler import Load
 
 CHAT = "/v1/chat/completions"
@@ -21,6 +22,8 @@ EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 ALL_ROUTES = frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES})
+# A trait like the routes: it takes a request for several choices or prompts.
+SEVERAL_CHOICES = "several choices"
 
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -40,6 +43,10 @@ class _Text(msgspec.Struct):
     content: str = ""  # llama-server
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
 class Listing(msgspec.Struct):
     data: list[ListedModel] | None  # Ollama lists null when it has no models
 
@@ -49,6 +56,14 @@ class Listing(msgspec.Struct):
 
     def is_owned_by(self, owner: str) -> bool:
         return any(model.owned_by == owner for model in self.models)
+
+
+class EventSource(NamedTuple):
+    """Where one data-parallel rank publishes its KV events, in the engine's own words."""
+
+    rank: int
+    endpoint: str
+    topic: str
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,9 @@ class EngineInfo:
     # Whether Headway may call it for its own purposes while it is answering a client.
     tolerates_probes: bool = True
     is_assumed: bool = False  # it lists no models, so only an answer shows that it is an engine
+    role: str | None = None  # if it tells: "both", "prefill" or "decode"
+    handover_port: int | None = None  # where decode replicas meet it, if requests must say
+    event_sources: tuple[EventSource, ...] = ()  # asked for only if its pool follows them
 
 
 class Scrape(NamedTuple):
@@ -85,6 +103,16 @@ class Launch(NamedTuple):
     private_dir: Path
     has_gpu: bool
     threads: int | None  # its share of the CPU, where replicas must share
+    handover_port: int | None = None  # its own, for finding its partners in a split pool
+
+    @property
+    def events_endpoint(self) -> str:
+        """The events hold prompt tokens, and the engines' default is open to the network.
+
+        An engine gives each further rank an endpoint of its own only if the name has "inproc" or
+        "tcp" in it, and otherwise fails to start.
+        """
+        return f"ipc://{self.private_dir}/kv-inproc"
 
 
 class Command(NamedTuple):
@@ -133,7 +161,9 @@ class Dialect:
     gives_one_choice: ClassVar[bool] = False  # whatever `n` is
     # Request fields that it knows under another name.
     field_names: ClassVar[Mapping[str, str]] = {}
+    prompt_fields: ClassVar[tuple[str, ...]] = ()  # those that its /tokenize makes a prompt of
     launching: ClassVar[Launching | None] = None
+    splitting: ClassVar[Splitting | None] = None
 
     # For resuming: the fields that make it continue the last message, and its own limit on a
     # completion that names none.
@@ -152,6 +182,9 @@ class Dialect:
             context_tokens=min(lengths, default=None),
         )
 
+    async def event_sources(self, client: EngineClient) -> tuple[EventSource, ...]:
+        return ()
+
     def read_metrics(self, text: str) -> Scrape | None:
         """`None` if the page is not this kind of engine's."""
         return None
@@ -162,7 +195,8 @@ class Dialect:
 
     async def tokenize(self, post: Post, body: Mapping[str, Any]) -> list[int]:
         """The prompt that it would make of a chat or completion request."""
-        raise NotImplementedError
+        asked = {name: body[name] for name in self.prompt_fields if name in body}
+        return (await post("/tokenize", asked)).parsed(_Tokens).tokens
 
     async def tokenize_text(self, post: Post, model: str, text: str) -> list[int]:
         """With special tokens read, and none added."""
