@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from headway.gateway import preflight
 from headway.planner import demand, planning, workers
 from headway.planner.layouts import layouts_for
 from headway.planner.mixing import allocate
@@ -84,7 +85,8 @@ def test_each_figure_of_a_plan_is_borne_out_by_replay(asked, found):
     assert plan.usd_per_month == pytest.approx(result.usd / months)
     assert plan.kwh_per_month == pytest.approx(result.energy_kwh / months)
     tokens = sum(call.output_tokens for call in asked.workload.calls())
-    assert plan.usd_per_million_tokens == pytest.approx(result.usd / tokens * 1e6)
+    usd = plan.usd_per_month * asked.workload.conversations[-1][0].delay_s / 3600 / 730
+    assert plan.usd_per_million_tokens == pytest.approx(usd / tokens * 1e6)
 
     assert outcome(asked, candidate, load=plan.max_load).holds
     assert not outcome(asked, candidate, load=plan.max_load * LOAD_STEP + 0.01).holds
@@ -120,13 +122,13 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
 
 
 def test_gpus_are_mixed_where_the_stock_of_none_is_enough():
-    asked = question(traffic(rate=21, duration_s=20), stock=["A100=2", "RTX-5090=2"], tps=["1"], ttft="2s")
-    found = planned(asked)
-    [candidate] = found.candidates
-    assert {part.layout.gpu for part in candidate} == {"A100", "RTX-5090"}
-    assert all(part.gpus <= 2 for part in candidate)
+    asked = question(traffic(rate=16), stock=["A100=1", "A100-PCIe=1", "RTX-5090=1"], tps=["1"])
+    [candidate] = planned(asked).candidates
+    assert len(candidate) == len({part.layout.gpu for part in candidate}) > 1
+    assert all(part.gpus == 1 for part in candidate)
     assert outcome(asked, candidate).holds
-    assert not any(outcome(asked, changed(candidate, place, -1)).holds for place in (0, 1))
+    fewer = [changed(candidate, place, -1) for place in range(len(candidate))]
+    assert not any(outcome(asked, rest).holds for rest in fewer)
 
 
 def test_the_integer_program_sends_each_size_where_it_is_cheap():
@@ -145,6 +147,7 @@ def test_prefill_is_split_from_decode_only_where_that_saves_enough():
     split, single = found.candidates
     assert [part.role for part in split] == ["prefill", "decode"]
     assert outcome(asked, split).holds
+    assert preflight.check(asked.fleet(split)).as_json()["valid"]
     assert sum(part.gpus for part in split) <= 0.8 * single[0].gpus
 
     strict = planned(replace(asked, min_saving=0.99))

@@ -103,15 +103,18 @@ def _base_fleet(flags: Flags) -> Fleet:
     # A file's own limits were for its own GPUs. Those given as flags are meant for the plan.
     given = flags.overrides.values[Pool].get("engine_args", {})
     kept = {k: v for k, v in pool.engine_args.items() if _spelled(k) not in PLANNED_ARGUMENTS}
-    template = Pool(
+    template = replace(
+        pool,
         model=_anywhere(pool.model),
-        served_as=pool.served_as,
-        engine=pool.engine,
-        engine_command=pool.engine_command,
         engine_args={_spelled(name): value for name, value in (kept | given).items()},
-        precision=pool.precision,
-        resume=pool.resume,
-        timeouts=pool.timeouts,
+        backends=(),
+        api_key_env=None,
+        api_key_file=None,
+        ca_file=None,
+        max_concurrency=None,
+        cache_tokens=None,
+        slo=None,
+        expect=None,
     )
     return replace(fleet, slo=goal, pools=(template,))
 

@@ -165,7 +165,10 @@ def _plan(
 ) -> Plan:
     question, result, candidate = judge.question, trial.result, trial.candidate
     usd = question.usd_per_month(candidate)
-    millions = (result.output_tokens_per_s or 0.0) * MONTH_H * 3600 / 1e6
+    # Over the time of the arrivals, which all plans share, unless they come in one burst.
+    seconds = max(*question.workload.nominal_times_s(), result.duration_s / 2)
+    tokens = (result.output_tokens_per_s or 0.0) * result.duration_s
+    millions = tokens / seconds * MONTH_H * 3600 / 1e6
     pessimistic = Pessimistic(slowdown=stress.slowdown(judge, candidate))
     if slow:
         needed = question.with_spares(slow.candidate)

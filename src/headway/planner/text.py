@@ -45,7 +45,8 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
         "TTFT p99, ms": [figure(plan.ttft_ms.p99) for plan in plans],
         "TPOT p99, ms": [figure(plan.tpot_ms.p99) for plan in plans],
         "Holds up to this load": [words.load(plan.max_load) for plan in plans],
-        "With a replica lost": [_after_loss(plan) for plan in plans],
+        "Holds with a replica lost": ["yes" if plan.survives_loss else "no" for plan in plans],
+        "Requests that then meet the goal": [words.share(p.attainment_after_loss) for p in plans],
         "Needed at the estimate's slow end": [_pessimistic(plan) for plan in plans],
     }
     if spare:
@@ -82,14 +83,6 @@ def _replicas(plan: Plan) -> Iterator[str]:
     for pool in plan.pools:
         role = "" if pool.role == "both" else f" {pool.role}"
         yield f"{pool.replicas:,}{role} at {words.spread(pool.tp, pool.gpus // pool.replicas)}"
-
-
-def _after_loss(plan: Plan) -> str:
-    if not plan.attainment_after_loss:
-        return "fails"
-    return (
-        f"{'holds' if plan.survives_loss else 'misses'}: {words.share(plan.attainment_after_loss)}"
-    )
 
 
 def _pessimistic(plan: Plan) -> str:
