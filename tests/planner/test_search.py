@@ -181,3 +181,11 @@ def test_requests_that_arrive_together_each_get_a_replica_if_they_must():
     burst = Workload("burst", [[Call(0.0, 4000, 2)] for _ in range(30)], block_tokens=64)
     found = planned(question(burst, ttft="150ms", tpot=None, gpus=["H100"], tps=["1"]))
     assert found.planning.plans[0].gpus == 30
+
+
+def test_no_room_to_grow_is_claimed_where_a_speedup_would_add_no_load():
+    overlapping = [[Call(n, 500, 20), Call(60.0, 600, 20)] for n in range(10)]
+    asked = question(Workload("talks", overlapping, 64), gpus=["H100"], tps=["1"])
+    [plan] = planned(asked).planning.plans
+    assert plan.max_load == 1
+    assert any("may bear more" in note for note in plan.notes)

@@ -92,10 +92,15 @@ def _offer(judge: Judge, trial: Trial) -> str:
     return words.fleet(fleet) + ("" if usd is None else f", at {words.dollars(usd)} a month,")
 
 
-def on_plan(judge: Judge, trial: Trial) -> Iterator[str]:
+def on_plan(judge: Judge, trial: Trial, max_load: float) -> Iterator[str]:
     question, candidate = judge.question, trial.candidate
     if outside := stress.extrapolations(judge, candidate):
         yield f"No measurement checks the estimate for: {'; '.join(outside)}."
+    if max_load >= stress.load_ceiling(judge):
+        yield (
+            f"It may bear more than {max_load:.2f} times the load. A higher one takes traffic "
+            "that goes on arriving for longer, or more of it."
+        )
     for part in candidate:
         capacity = judge.capacity(part.layout)
         deployment, gpu = capacity.deployment, capacity.deployment.gpu

@@ -154,7 +154,7 @@ def _assess(crew: Crew, found: Sequence[Trial], for_charts: bool) -> list[Plan]:
     results = dict(crew.run("Testing load, loss and error", len(jobs), jobs))
     plans = [_plan(crew.judge, t, *(results[t.case, test] for test in tests)) for t in found]
     if plans and for_charts:
-        cases = stress.cases_to_chart(found[0].candidate, plans[0].max_load)
+        cases = stress.cases_to_chart(crew.judge, found[0].candidate, plans[0].max_load)
         extra = [(None, (Judge.trial, (case,))) for case in cases]
         list(crew.run("Replaying for the report", len(extra), extra))
     return plans
@@ -193,7 +193,7 @@ def _plan(
         attainment_after_loss=lost.attainment if lost else 0.0,
         pessimistic=pessimistic,
         extrapolated=tuple(stress.extrapolations(judge, candidate)),
-        notes=tuple(dict.fromkeys(notes.on_plan(judge, trial))),
+        notes=tuple(dict.fromkeys(notes.on_plan(judge, trial, loaded.case.load))),
     )
 
 

@@ -11,7 +11,7 @@ from headway.planner import text, words
 from headway.planner.planning import Findings
 from headway.planner.question import MONTH_H, Candidate, Question, replicas_of
 from headway.planner.result import Plan
-from headway.planner.stress import LOAD_STEP, MOST_LOAD
+from headway.planner.stress import LOAD_STEP, load_ceiling
 from headway.planner.trials import Trial
 from headway.report.charts import Axis, Point, Rule, Series, chart, legend
 from headway.report.page import render
@@ -45,7 +45,7 @@ def html_report(findings: Findings, fleet_file: str) -> str:
         headline=_typeset(words.hardware(best.pools)) + price,
         lead=_typeset(_lead(question, best)),
         figures=_figures(best),
-        risks=[_growth(best), _loss(best), _error(best)],
+        risks=[_growth(best, load_ceiling(findings.judge)), _loss(best), _error(best)],
         warnings=list(_warnings(findings)),
         cost_charts=_cost_charts(findings),
         cost_legend=legend([_kind(candidate) for candidate in findings.candidates]),
@@ -90,19 +90,18 @@ def _figures(plan: Plan) -> list[tuple[str, str, str]]:
             f"{figure(plan.kwh_per_month)} kWh",
             f"{figure(plan.kwh_per_month / MONTH_H)} kW, GPUs only",
         ),
-        ("Requests that meet the goal", words.share(plan.slo_attainment), "In a simulated replay"),
+        ("Requests within goal", words.share(plan.slo_attainment), "In a simulated replay"),
     ]
 
 
-def _growth(plan: Plan) -> _Risk:
+def _growth(plan: Plan, ceiling: float) -> _Risk:
     load, step = plan.max_load, f"{LOAD_STEP - 1:.0%}"
-    if load >= MOST_LOAD:
-        answer, detail = "Holds 100 times as much", "No heavier load was tried."
+    answer = f"Holds {load - 1:.0%} more" if load < 2 else f"Holds {load:.1f} times as much"
+    detail = f"Another {step} on top of that, and it misses the goal."
+    if load >= ceiling:
+        answer, detail = answer if load > 1 else "Not known", "This traffic cannot test for more."
     elif load == 1:
         answer, detail = "No room to grow", f"It misses the goal with {step} more traffic."
-    else:
-        answer = f"Holds {load - 1:.0%} more" if load < 2 else f"Holds {load:.1f} times as much"
-        detail = f"Another {step} on top of that, and it misses the goal."
     return _Risk("If traffic grows", answer, detail, load >= _ROOMY_LOAD)
 
 
@@ -121,7 +120,7 @@ def _loss(plan: Plan) -> _Risk:
 
 def _error(plan: Plan) -> _Risk:
     needed = plan.pessimistic
-    question = f"If GPUs take {needed.slowdown - 1:.0%} longer than estimated"
+    question = f"If {needed.slowdown - 1:.0%} slower than estimated"
     end = "the slow end of the estimate's 80% range"
     if needed.gpus is None:
         return _Risk(question, "No number of these holds", f"That is {end}.", False)

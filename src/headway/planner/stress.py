@@ -10,20 +10,29 @@ from headway.planner.ladder import first_to_hold
 from headway.planner.question import Candidate, changed, replicas_of, resized
 from headway.planner.sizing import ample_replicas
 from headway.planner.trials import Case, Judge, Trial
+from headway.workload.model import NOMINAL_TPOT_S, Call
 
 LOAD_STEP = 1.05
-_LOAD_STEPS = 95
-MOST_LOAD = round(LOAD_STEP**_LOAD_STEPS, 2)
+_MOST_LOAD = 100
 
 
 def highest_load(judge: Judge, candidate: Candidate) -> Trial:
     """The last that holds, of loads that rise by `LOAD_STEP`."""
 
     def case_at(rung: int) -> Case:
-        return Case(candidate, load=round(LOAD_STEP**-rung, 2))
+        return Case(candidate, load=_load(-rung))
 
-    found = first_to_hold(judge, case_at, -_LOAD_STEPS, 0, guess=-3)
+    found = first_to_hold(judge, case_at, -_steps_to(load_ceiling(judge)), 0, guess=-3)
     return found or judge.trial(Case(candidate))
+
+
+def load_ceiling(judge: Judge) -> float:
+    """The heaviest load to try. Once conversations arrive in less time than one of them lasts,
+    they all overlap, and starting them yet sooner adds no load."""
+    conversations = judge.question.workload.conversations
+    lasting_s = sum(len(calls) * _nominal_length_s(calls) for calls in conversations)
+    ratio = conversations[-1][0].delay_s * judge.question.workload.requests / lasting_s
+    return _load(int(math.log(min(max(1.0, ratio), _MOST_LOAD), LOAD_STEP)))
 
 
 def after_loss(judge: Judge, candidate: Candidate) -> Trial | None:
@@ -65,10 +74,23 @@ def extrapolations(judge: Judge, candidate: Candidate) -> list[str]:
     return list(dict.fromkeys(reasons))
 
 
-def cases_to_chart(candidate: Candidate, most_load: float) -> list[Case]:
+def cases_to_chart(judge: Judge, candidate: Candidate, most_load: float) -> list[Case]:
     """Beyond what the search has replayed: heavier loads, and a larger fleet."""
-    steps = round(math.log(most_load, LOAD_STEP))
-    loads = [round(LOAD_STEP ** (steps + more), 2) for more in (1, 4)]
+    heavier = (_load(_steps_to(most_load) + more) for more in (1, 4))
+    loads = [load for load in heavier if load <= load_ceiling(judge)] or [0.5]
     total = replicas_of(candidate)
     larger = resized(candidate, min(MAX_REPLICAS, total + max(1, total // 3)))
     return [Case(larger), *(Case(candidate, load) for load in loads)]
+
+
+def _load(steps: int) -> float:
+    return round(LOAD_STEP**steps, 2)
+
+
+def _steps_to(load: float) -> int:
+    return round(math.log(load, LOAD_STEP))
+
+
+def _nominal_length_s(calls: list[Call]) -> float:
+    pauses_s = sum(call.delay_s for call in calls[1:])
+    return pauses_s + NOMINAL_TPOT_S * sum(call.output_tokens or 1 for call in calls)

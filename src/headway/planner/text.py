@@ -44,7 +44,7 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
         "Requests that meet the goal": [words.share(plan.slo_attainment) for plan in plans],
         "TTFT p99, ms": [figure(plan.ttft_ms.p99) for plan in plans],
         "TPOT p99, ms": [figure(plan.tpot_ms.p99) for plan in plans],
-        "Holds up to this load": [words.load(plan.max_load) for plan in plans],
+        "Holds up to this load": [f"{plan.max_load:.2f}x" for plan in plans],
         "Holds with a replica lost": ["yes" if plan.survives_loss else "no" for plan in plans],
         "Requests that then meet the goal": [words.share(p.attainment_after_loss) for p in plans],
         "Needed at the estimate's slow end": [_pessimistic(plan) for plan in plans],

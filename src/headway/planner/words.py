@@ -53,10 +53,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def load(multiple: float) -> str:
-    return f"{multiple:.2f}x" if multiple < 100 else "over 100x"
-
-
 def rounded_up(seconds: float) -> float:
     """To two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(seconds)) - 1)
