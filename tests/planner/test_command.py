@@ -194,3 +194,12 @@ def test_no_worker_outlives_the_command(ending):
         said = process.stderr.read()  # which ends only once every worker has closed it
     assert said.strip() == ""
     assert process.returncode == (130 if ending == signal.SIGINT else -ending)
+
+
+def test_a_gpu_with_no_price_is_ranked_by_count(cli, trace, tmp_path):
+    figures = "memory: 80GiB, memory_gb_per_s: 3000, bf16_tflops: 900, power_w: 700"
+    (gpus := tmp_path / "gpus.yaml").write_text(f"gpus: [{{name: Mine, {figures}}}]")
+    flags = f"plan {MODEL} {GOAL} --gpu Mine --tp 1 --json --gpu-file"
+    answer = cli(flags, gpus, "--trace", trace, "--out", tmp_path).json
+    assert (answer["objective"], answer["plans"][0]["usd_per_month"]) == ("gpus", None)
+    assert "None" not in (tmp_path / "report.html").read_text()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,7 +41,6 @@ class Flags:
     min_saving: str | None = None
     prices: Sequence[str] = ()
     gpu_file: str | os.PathLike[str] | None = None
-    notes: list[str] = field(default_factory=list)
 
 
 def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
@@ -54,7 +53,7 @@ def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
     catalogue = priced_gpus(flags.gpu_file, flags.prices)
     stock = dict(_stock(text, catalogue) for text in _listed(flags.stock))
     named = [find_gpu(name, catalogue) for name in [*_listed(flags.gpus), *stock]]
-    gpus, objective = _priced(named or list(catalogue), objective, flags.notes)
+    gpus, objective, notes = _priced(named or list(catalogue), objective)
     tps = tuple(read_flag("--tp", text, values.whole(1, 1024)) for text in _listed(flags.tps))
     allowed = [
         read_flag("--precision", p, values.one_of(*PRECISIONS)) for p in _listed(flags.precisions)
@@ -75,7 +74,7 @@ def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
         spare=spare,
         min_saving=saving,
         longest_allowed=longest,
-        notes=tuple(flags.notes),
+        notes=notes,
         workload=load_workload(),
     )
 
@@ -129,16 +128,15 @@ def _anywhere(model: str) -> str:
     return str(path) if os.path.lexists(path) else model
 
 
-def _priced(gpus: list[Gpu], objective: str, notes: list[str]) -> tuple[list[Gpu], str]:
+def _priced(gpus: list[Gpu], objective: str) -> tuple[list[Gpu], str, tuple[str, ...]]:
+    """The GPUs and the objective that can be used, and a note if either has changed."""
     priced = [gpu for gpu in gpus if gpu.usd_per_hour is not None]
     if objective != "cost" or len(priced) == len(gpus):
-        return gpus, objective
+        return gpus, objective, ()
     names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus if gpu not in priced))
     if priced:
-        notes.append(f"Left out for want of a price: {names}. Give one with --price.")
-        return priced, objective
-    notes.append(f"There is no price for {names}, so plans are ranked by their number of GPUs.")
-    return gpus, "gpus"
+        return priced, objective, (f"Left out, with no price: {names}. Give one with --price.",)
+    return gpus, "gpus", (f"There is no price for {names}, so plans are ranked by GPU count.",)
 
 
 def _check_engine(
