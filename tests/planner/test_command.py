@@ -171,7 +171,7 @@ def test_one_request_makes_a_plan_and_a_report(cli, tmp_path):
 def test_a_script_needs_no_main_guard_and_hears_nothing_else(trace, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import headway\nprint('once')\n"
-        f"found = headway.plan({MODEL!r}, trace={str(trace)!r}, ttft='1s', tp=1, min_saving=0,\n"
+        f"found = headway.plan({MODEL!r}, trace={str(trace)!r}, ttft='1s', tp=1,\n"
         "    gpu=['L40S', 'A100'])\nprint(len(found.plans) > 1)"
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
@@ -180,7 +180,7 @@ def test_a_script_needs_no_main_guard_and_hears_nothing_else(trace, tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_command(ending):
-    flags = f"-m headway plan {MODEL} {GOAL} --gpu L40S --rate 20".split()
+    flags = f"-m headway plan {MODEL} {GOAL} --gpu L40S --rate 20 --duration 3m".split()
     with subprocess.Popen(
         [sys.executable, *flags],
         stderr=subprocess.PIPE,

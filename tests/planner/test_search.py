@@ -22,8 +22,8 @@ MOST_GPUS = 6
 @pytest.fixture(scope="module")
 def asked():
     with pytest.MonkeyPatch.context() as patch:  # so that even this much traffic has a stretch
-        patch.setattr(demand, "_STRETCH_LEAST_REQUESTS", 100)
-        yield question(traffic(rate=16, duration_s=20, output_tokens=20), **SMALL_CATALOGUE)
+        patch.setattr(demand, "_STRETCH_LEAST_REQUESTS", 80)
+        yield question(traffic(rate=16, duration_s=14, output_tokens=20), **SMALL_CATALOGUE)
 
 
 @pytest.fixture(scope="module")

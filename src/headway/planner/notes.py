@@ -126,6 +126,6 @@ def on_plan(judge: Judge, trial: Trial, max_load: float) -> Iterator[str]:
             "speed is assumed. --min-saving 1 plans for one pool."
         )
     elif len(candidate) > 1:
-        yield "The gateway shares traffic between unlike GPUs. --min-saving 1 plans for one pool."
+        yield "The gateway shares traffic between unlike GPUs, by learning their speeds."
     ours = ("Rejected as too long", "Step times are outside", *question.workload.notes)
     yield from (note for note in trial.result.notes if not note.startswith(ours))
