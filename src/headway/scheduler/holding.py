@@ -71,7 +71,8 @@ def leave_room_for_tenants(choice: Choice, candidates: list[Replica]) -> list[Re
     ttft_s, tpot_s = tenant.tightest.ttft_s, tenant.tightest.tpot_s
 
     def has_slack(replica: Replica) -> bool:
-        if not (replica.reservations and replica.is_predictable):
+        # A poor forecast is better than none for those who have had more than their share.
+        if not (replica.reservations and (replica.is_predictable or tenant.is_greedy)):
             return True
         if (
             ttft_s
