@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from headway.errors import InputError
     from headway.perf.estimator import estimate
     from headway.perf.result import Estimate
+    from headway.planner.api import plan
+    from headway.planner.result import Planning
     from headway.scheduler.extensions import ReplicaView, RequestView
     from headway.simulator.api import simulate
     from headway.simulator.result import Simulation
@@ -17,11 +19,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Estimate",
     "InputError",
+    "Planning",
     "ReplicaView",
     "RequestView",
     "Simulation",
     "__version__",
     "estimate",
+    "plan",
     "simulate",
 ]
 __version__ = "0.1.0"
@@ -30,10 +34,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "Estimate": "perf.result",
     "InputError": "errors",
+    "Planning": "planner.result",
     "ReplicaView": "scheduler.extensions",
     "RequestView": "scheduler.extensions",
     "Simulation": "simulator.result",
     "estimate": "perf.estimator",
+    "plan": "planner.api",
     "simulate": "simulator.api",
 }
 

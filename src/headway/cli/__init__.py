@@ -12,6 +12,7 @@ from headway.errors import HeadwayError, quote, suggest
 _COMMANDS = {
     "serve": "Serve models through an OpenAI-compatible gateway.",
     "estimate": "Predict a model's memory, speed and power on a GPU.",
+    "plan": "Find the cheapest fleet that holds a latency goal.",
     "simulate": "Replay a trace on a fleet, in virtual time.",
     "emulate": "Serve simulated replicas over HTTP, with no GPU.",
     "trace": "Summarise a trace.",
