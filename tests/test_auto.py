@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import log
 from random import Random
 from statistics import fmean
 
@@ -144,7 +145,7 @@ def test_samples_of_one_prompt_share_its_prefill():
 
 def at_ollama(calls, **settings):
     def describe(call, request):
-        request.max_output_tokens = call.output_tokens
+        request.length_guess = log(call.output_tokens)
 
     return Case(replace(scenario(pool(engine="ollama"), **settings), describe=describe), calls)
 
@@ -158,11 +159,11 @@ def test_short_answers_go_first_at_a_serial_engine():
 
 
 def test_a_long_answer_is_not_starved_by_a_stream_of_short_ones():
-    shorts = [Call(n * 0.06, 50, 10) for n in range(900)]
-    case = at_ollama(calls_at(Call(5.01, 50, 199), *shorts), limits=Limits(queue_time_s=40.0))
+    shorts = [Call(n * 0.06, 50, 10) for n in range(400)]
+    case = at_ollama(calls_at(Call(5.01, 50, 199), *shorts), limits=Limits(queue_time_s=20.0))
     [long] = [a for a in runs.run(case, AUTO).answers if a.output_tokens == 199]
     assert long.ending is Ending.COMPLETED
-    assert 10 < long.ttft_s < 32
+    assert 5 < long.ttft_s < 16
 
 
 def test_a_task_with_many_requests_at_once_does_not_hold_up_another():
