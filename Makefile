@@ -44,8 +44,9 @@ compiled: .venv/.dev
 # Every benchmark runs, though an earlier one misses its target.
 bench: .venv/.dev $(if $(DATA),compiled)
 	$(TOOLS) smg litellm llamacpp vllm $(if $(DATA),aisimulate aiconfigurator)
-	@missed=; for each in overhead soak resume 'routing $(if $(DATA),--data $(DATA))' \
-	    $(if $(DATA),'simulate $(DATA) --compiled dist/compiled' 'estimate $(DATA)'); do \
+	@missed=; for each in overhead soak resume 'emulate $(DATA)' \
+	    $(if $(DATA),'simulate $(DATA) --compiled dist/compiled' 'plan $(DATA)' \
+	    'routing $(DATA)' 'lengths $(DATA)' 'estimate $(DATA)'); do \
 	  $(BIN)/python -m benchmarks.$$each || missed="$$missed $${each%% *}"; \
 	done; test -z "$$missed" || { echo "Missed a target:$$missed"; exit 1; }
 
