@@ -104,7 +104,7 @@ class Scheduler(Placement):
             if reservation.watch or request.expected_output_tokens:
                 self._learn(reservation, usage, now)
             if request.tenant:
-                request.tenant.settle(request.input_tokens, reservation.output_tokens, usage)
+                request.tenant.settle(request, usage)
         return self.closed(request, now)
 
     def closed(self, request: Request, now: float) -> list[Action]:

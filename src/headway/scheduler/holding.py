@@ -1,9 +1,12 @@
 """Filters that keep a request in the gateway, where its order can still be changed."""
 
+from operator import attrgetter
+
 from headway.scheduler.conversations import MIN_TOKENS
 from headway.scheduler.replica import Replica
 from headway.scheduler.stages import Choice
 
+_MAY_BE_SERIAL = attrgetter("spec.may_be_serial")
 # Where its prefix is cached, a request may join this many times the usual backlog.
 _WARM_BACKLOGS = 3
 _ASK_AGAIN_S = 1.0
@@ -24,8 +27,8 @@ def pace_prefill(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     if choice.is_prefilled or (choice.patience_s <= 0 and not choice.request.tenant):
         return candidates
     now = choice.now
-    if candidates[0].spec.may_be_serial:
-        return [r for r in candidates if r.is_open(now) or not r.spec.may_be_serial]
+    if any(map(_MAY_BE_SERIAL, candidates)):
+        candidates = [r for r in candidates if r.is_open(now) or not r.spec.may_be_serial]
     for replica in candidates:
         if replica.is_open(now):
             return candidates

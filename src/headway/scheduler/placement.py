@@ -231,7 +231,7 @@ class Placement:
         if attempt is None:
             return ()
         if request.tenant:
-            request.tenant.outputs.tokens += attempt.answering.output_tokens
+            request.tenant.charge_output(request, attempt.answering.output_tokens)
         for reservation in attempt.reservations:
             self._give_back(reservation)
         return attempt.reservations

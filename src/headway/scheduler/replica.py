@@ -213,7 +213,8 @@ class Replica:
         first_token_at = reservation.first_token_at
         output_tokens = usage.output_tokens or reservation.output_tokens
         computed = reservation.uncached_tokens
-        if usage.input_tokens is not None and usage.cached_tokens is not None:
+        # With none of its own, the counts are those of the replica that read its prompt.
+        if computed and usage.input_tokens is not None and usage.cached_tokens is not None:
             computed = usage.input_tokens - usage.cached_tokens
         own, pool, made_at = self.pace, self.pool_pace, reservation.made_at
         own.request_s.add(now - made_at)

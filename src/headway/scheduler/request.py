@@ -61,6 +61,7 @@ class Request(Struct, eq=False):
     conversation: Conversation | None = None
     place_in_task: int = 1  # among its conversation's open requests, when it came
     expected_output_tokens: float = 0.0  # worked out only where it is needed
+    charged_output_tokens: int = 0  # to its tenant
     cached_share: float = 0.0  # while it waits: the most that any replica was last seen to hold
     nodes: tuple[int, ...] = ()  # its places in the prefix tree of those who wait
     held_until: float = 0.0  # a filter has asked that it be offered no opening before this

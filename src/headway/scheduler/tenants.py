@@ -7,7 +7,7 @@ from math import exp, inf
 
 from headway.config import Slo
 from headway.scheduler.lengths import LengthModel
-from headway.scheduler.request import Usage
+from headway.scheduler.request import Request, Usage
 
 _MINUTE_S = 60.0
 _MEMORY_S = 5.0  # of who has been served how much
@@ -77,10 +77,15 @@ class Tenant:
     def starts_per_s(self) -> float:
         return self.starts / _MEMORY_S
 
-    def settle(self, input_tokens: int, output_tokens: int, usage: Usage) -> None:
-        """Replaces what an answer was charged by estimate with what its engine counted."""
-        self.inputs.tokens += (usage.input_tokens or input_tokens) - input_tokens
-        self.outputs.tokens += (usage.output_tokens or output_tokens) - output_tokens
+    def charge_output(self, request: Request, tokens_so_far: int) -> None:
+        if tokens_so_far > request.charged_output_tokens:
+            self.outputs.tokens += tokens_so_far - request.charged_output_tokens
+            request.charged_output_tokens = tokens_so_far
+
+    def settle(self, request: Request, usage: Usage) -> None:
+        """Replaces what a request was charged by estimate with what its engine counted."""
+        self.inputs.tokens += (usage.input_tokens or request.input_tokens) - request.input_tokens
+        self.charge_output(request, usage.output_tokens or 0)
 
     def over_limit_for_s(self, now: float) -> float:
         """How long until it may send again."""
