@@ -12,10 +12,20 @@ from benchmarks.routing import runs
 from benchmarks.routing.cases import Case
 from benchmarks.routing.contenders import ABLATIONS, AUTO, PACK, PREFIX
 from headway.config import Limits, Slo
-from headway.scheduler import Dispatch, Refusal, Reject
+from headway.scheduler import (
+    Dispatch,
+    Event,
+    Refusal,
+    Reject,
+    Replica,
+    ReplicaSpec,
+    Request,
+    Scheduler,
+    Usage,
+)
 from headway.scheduler.explaining import explain
 from headway.scheduler.forecast import Forecast, Speed
-from headway.scheduler.tenants import Tenant, Terms
+from headway.scheduler.tenants import OUTPUT_TOKEN_COST, Tenant, Terms
 from headway.simulator import Ending, fleet
 from headway.workload import Call, Workload, generate
 from tests.simulator.helpers import pool, scenario, steady
@@ -280,3 +290,83 @@ def test_a_rate_limit_allows_a_minute_at_once_and_then_its_rate(limit):
     assert len(run.sent()) == pytest.approx(60 + 120, abs=6)
     assert {action.refusal for _, action in run.refusals()} == {Refusal.RATE_LIMITED}
     assert all(0 < action.retry_after_s < 10 for _, action in run.refusals())
+
+
+def test_a_stream_of_cached_prompts_does_not_starve_a_cold_one():
+    warm = [[Call(0, 6144 + 2000, 5, range(12))] for _ in range(300)]
+    warm.insert(100, [Call(0, 501, 5)])
+    case = Case(replace(scenario(pool()), users=30), Workload("warm", warm, 512))
+    [cold] = [a for a in runs.completed(case, AUTO).answers if a.input_tokens == 501]
+    assert cold.ttft_s < 3
+
+
+def test_short_first_gets_no_long_answer_refused():
+    longs = [Call(n / 100, 50, 199) for n in range(20)]
+    shorts = [Call(1 + n * 0.09, 50, 10) for n in range(400)]
+    case = at_ollama(calls_at(*longs, *shorts), limits=Limits(queue_time_s=40.0))
+    assert {answer.ending for answer in runs.run(case, AUTO).answers} == {Ending.COMPLETED}
+
+
+def test_an_engine_that_reads_many_prompts_at_once_is_kept_busy():
+    lanes = pool(model="Qwen/Qwen3-30B-A3B", engine_args={"data-parallel-size": 8})
+    quiet = [Call(3.0 * n, 30_000, 5) for n in range(20)]
+    case = Case(
+        scenario(lanes), calls_at(*quiet, *(Call(60 + n / 3, 30_000, 5) for n in range(120)))
+    )
+    auto, prefix = (runs.completed(case, policy).duration_s for policy in (AUTO, PREFIX))
+    assert auto < 1.1 * prefix
+
+
+def test_a_forecast_that_was_misled_recovers():
+    chance, forecast, truth = Random(0), Forecast(), Speed(0.02, 1e-7, 4e-5, 0.02)
+    for second in range(450):
+        steps = chance.choice([1.5, 100])
+        amounts = (steps, steps * chance.uniform(0, 3e5), chance.uniform(0, 2e4), steps < 2)
+        seconds = sum(a * t for a, t in zip(amounts, truth, strict=True))
+        if second < 300:  # answers are held back, and then come at once
+            seconds = 5.0 if steps < 2 else 1e-4
+        forecast.learn(amounts, seconds, 0.12, second)
+    assert forecast.speed[:3] == pytest.approx(truth[:3], rel=0.25)
+
+
+def test_new_prompts_under_old_names_are_not_thrashing():
+    def describe(call, request):
+        request.conversation_key = 1
+
+    calls = [Call(1.0, 20_480, 5, range(100 * n, 100 * n + 40)) for n in range(150)]
+    run = Watched(replace(scenario(pool()), describe=describe), Workload("anew", [calls], 512))
+    assert not any(action.choice.is_thrashing for action in run.sent())
+
+
+def one_slot(**limits):
+    scheduler = Scheduler(AUTO, Limits(**limits))
+    scheduler.added(replica := Replica("r", ReplicaSpec(frozenset("ab"), slots=1)), 0)
+    scheduler.happened(replica, Event.PASSED, "", 0)
+    return scheduler
+
+
+def test_a_full_queue_gives_every_high_priority_arrival_a_place():
+    scheduler, low, high = one_slot(queue=10), tenant(), tenant(priority=1)
+    for each in [low] * 11 + [high] * 5:
+        scheduler.arrived(Request("a", 10, tenant=each), 0)
+    assert (low.waiting, high.waiting) == (5, 5)
+
+
+def test_a_goal_binds_only_those_who_use_the_same_model():
+    scheduler, batch = one_slot(), Tenant("batch")
+    scheduler.arrived(Request("a", 10, tenant=tenant(priority=1)), 0)
+    scheduler.arrived(request := Request("b", 10, tenant=batch), 0)
+    assert (request.share.is_greedy, request.share.tightest.tpot_s) == (False, None)
+
+
+def test_what_a_tenant_is_charged_follows_what_it_got():
+    scheduler = one_slot(queue=0)
+    payer = tenant(input_tokens_per_minute=1000, output_tokens_per_minute=1000)
+    scheduler.arrived(huge := Request("a", 10**6, tenant=payer), 0)
+    scheduler.closed(huge, 0)
+    assert (payer.inputs.tokens, payer.outputs.tokens) == (1000, 0)
+    scheduler.arrived(answered := Request("a", 100, tenant=payer), 60)
+    scheduler.arrived(Request("a", 500, tenant=payer), 60)  # finds the queue full
+    scheduler.finished(answered, Usage(120, 3000), 60)
+    assert (payer.inputs.tokens, payer.outputs.tokens) == (120, pytest.approx(3000))
+    assert payer.shares["a"].served > 3000 * OUTPUT_TOKEN_COST

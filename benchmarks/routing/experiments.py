@@ -141,7 +141,8 @@ def packing(data: Path, seeds: Sequence[int]) -> Table:
     for (name,), c in _columns(measure, [(name,) for name in cases.TRACES], seeds).items():
         others = _changes(c[2:], ".2%", ".0%", ".0f", ".0f")
         rows.append([name, spread(c[0], "+.0%"), f"{fmean(c[1]):+.0%}", *others])
-        targets[f"{name}: 15% fewer hours, at 99%"] = fmean(c[0]) <= -0.15 and fmean(c[3]) >= 0.99
+        is_as_good = fmean(c[3]) >= fmean(c[2]) - 0.002
+        targets[f"{name}: 15% fewer hours, as attained"] = fmean(c[0]) <= -0.15 and is_as_good
     heads = ["Trace", "Busy replica-hours", "Energy", "Attainment", "Hits", "TTFT, ms", "TPOT, ms"]
     return Table(heads, rows, targets)
 
@@ -181,7 +182,9 @@ def ablation(data: Path, seeds: Sequence[int]) -> Table:
         return missed(run(case, policy), others)
 
     def of(make: Callable[[int], cases.Case], figure: Callable[[Any], float]) -> Any:
-        return lambda policy, seed: figure(run(make(seed), policy))
+        return lambda policy, seed: figure(
+            (run if figure is missed else completed)(make(seed), policy)
+        )
 
     def busy(name: str, seed: int) -> cases.Case:
         return cases.uniform(data, name, seed).at(cases.TRACES[name].busy_speedup)

@@ -28,6 +28,7 @@ from headway.scheduler.specs import EXACT
 
 MAX_HELD_RESPONSES = 50_000
 _MAX_ID_LENGTH = 256
+_MOST_CHOICES = 65_536  # that the scheduler is told of, whose sums a larger count could overflow
 _LATELY_S = 60.0
 _REAL_WAIT_MS = 100.0  # a shorter one is mostly over before the queue is next sorted
 _NOT_OUR_DOING = (Outcome.INVALID, Outcome.CANCELLED)
@@ -92,7 +93,7 @@ class Inference:
             call.streamed,
             quiet=not call.streamed or call.has_tools,
             needs=frozenset(needs),
-            choices=call.choices,
+            choices=min(call.choices, _MOST_CHOICES),
             tenant=account.tenant if account else None,
             conversation_key=conversation_key(
                 visit.http.headers, call.cache_key, visit.caller, call.model

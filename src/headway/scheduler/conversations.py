@@ -32,6 +32,7 @@ class Conversation:
     open_turns: int = 0
     paused_at: float = 0.0
     tokens: int = 0  # of its last prompt
+    anchor: int | None = None  # a block near the end of that
     borrowed_tokens: int | None = None  # the start of its prompt that others have too
     home: Replica | None = None  # set while its cache is kept there
     kept_tokens: int = 0
@@ -62,7 +63,10 @@ class Conversations:
             return
         conversation = known.pop(found, None) or Conversation(key, self._briskness)
         if conversation in self._paused:
-            self._end_pause(conversation, is_brisk=True)
+            self._end_pause(conversation, is_brisk=now - conversation.paused_at <= BRISK_PAUSE_S)
+        if conversation.anchor is None or conversation.anchor not in reversed(keys):
+            conversation.tokens = 0  # the same name, for a prompt that has begun anew
+        conversation.anchor = keys[-2] if len(keys) > 1 else None
         conversation.key = key
         conversation.open_turns += 1
         known[key] = request.conversation = conversation

@@ -5,7 +5,7 @@ from math import exp, inf
 from operator import methodcaller
 
 from headway.config import Limits
-from headway.scheduler import deadlines, learning, tenants
+from headway.scheduler import deadlines, learning
 from headway.scheduler.actions import Abort, Action, Check, Refusal, StateChanged
 from headway.scheduler.conversations import MIN_TOKENS
 from headway.scheduler.lifecycle import TRANSITIONS, Event, State
@@ -13,7 +13,6 @@ from headway.scheduler.placement import LOOKAHEAD, Placement
 from headway.scheduler.policies import Policy
 from headway.scheduler.replica import RECENT_S, Load, Replica, ReplicaSpec
 from headway.scheduler.request import Attempt, Fault, Request, Reservation, Usage
-from headway.scheduler.tenants import Tenant
 
 _SCRAPE_TRUSTED_S = 5.0
 _ODD_SILENCE_S = 1.0
@@ -27,7 +26,6 @@ _REVIEW_S = 1.0
 class Scheduler(Placement):
     def __init__(self, policy: Policy, limits: Limits) -> None:
         super().__init__(policy, limits)
-        self._tenants: dict[Tenant, None] = {}  # those that have sent something lately
         self._arrivals = 0
         self._has_changed = False  # and those who wait have not seen it
         self._was_predicting = False
@@ -38,9 +36,12 @@ class Scheduler(Placement):
     def arrived(self, request: Request, now: float) -> list[Action]:
         self._arrivals += 1
         request.number, request.arrived_at = self._arrivals, now
-        if request.tenant and (wait_s := self._charge(request, request.tenant, now)):
-            self._reject(request, Refusal.RATE_LIMITED, now, wait_s)
-            return self._take_actions(now)
+        if tenant := request.tenant:
+            if wait_s := tenant.over_limit_for_s(now):
+                self._reject(request, Refusal.RATE_LIMITED, now, wait_s)
+                return self._take_actions(now)
+            self._expect(request)
+            self._tenancy.open(request, tenant, now)
         if self.policy.predicts and (
             request.input_tokens >= MIN_TOKENS or request.conversation_key is not None
         ):
@@ -103,8 +104,9 @@ class Scheduler(Placement):
             reservation.replica.busy_until = 0.0
             if reservation.watch or request.expected_output_tokens:
                 self._learn(reservation, usage, now)
-            if request.tenant:
-                request.tenant.settle(request, usage)
+            if request.share:
+                request.output_tokens = reservation.output_tokens
+                self._tenancy.close(request, request.share, usage)
         return self.closed(request, now)
 
     def closed(self, request: Request, now: float) -> list[Action]:
@@ -115,9 +117,10 @@ class Scheduler(Placement):
             # Clients that give up before the deadline would otherwise hide a hang for ever.
             self._forget_unread_prompt(working)
             self._actions.append(Check(working.replica))
-        if request.conversation:
-            self._conversations.end_turn(request, now)
-        for reservation in self._release(request):
+        released = self._release(request)
+        if request.conversation or request.share:
+            self._end(request, now)
+        for reservation in released:
             self._fill(reservation.replica, now)
         return self._take_actions(now)
 
@@ -136,8 +139,8 @@ class Scheduler(Placement):
             self._reject(request, Refusal.ATTEMPTS_USED, now)
         elif retry and not self._settle(request, now):
             self._wait(request, now)
-        elif not retry and request.conversation:
-            self._conversations.end_turn(request, now)
+        elif not retry:
+            self._end(request, now)
         for reservation in released:
             self._fill(reservation.replica, now)
         return self._take_actions(now)
@@ -171,9 +174,9 @@ class Scheduler(Placement):
         return self._take_actions(now)
 
     def scraped(self, replica: Replica, load: Load, now: float) -> list[Action]:
-        if replica.load is None:
-            self._reviewed_at = -inf
         replica.take_scrape(load, now)
+        if self.policy.paces:
+            learning.pace(replica)
         return []
 
     def evicted(self, replica: Replica, keys: Sequence[int] | None) -> None:
@@ -196,8 +199,8 @@ class Scheduler(Placement):
                 replica.recent_work *= keep
         if now - self._reviewed_at >= _REVIEW_S:
             self._review_speeds(now)
-        if self._tenants:
-            tenants.review(self._tenants, elapsed_s, now)
+        if self._tenancy.active:
+            self._tenancy.review(elapsed_s, now)
         if self.waiting.lines:
             self._review_queue(now)
         return self._take_actions(now)
@@ -222,24 +225,16 @@ class Scheduler(Placement):
 
     # The queue
 
-    def _charge(self, request: Request, tenant: Tenant, now: float) -> float:
-        """Returns how long the tenant must wait, if it is over its limit."""
-        self._tenants[tenant] = None
-        tenant.seen_at = now
-        if not (wait_s := tenant.over_limit_for_s(now)):
-            tenant.inputs.tokens += request.input_tokens
-        return wait_s
-
     def _review_queue(self, now: float) -> None:
         overdue, has_room = [], methodcaller("has_room", now)
         for request in list(self.waiting):
             assert request.queued_at is not None
             if request.waited_s + now - request.queued_at > self.limits.queue_time_s:
                 self._reject(request, Refusal.QUEUE_TIMEOUT, now)
-            elif request.tenant and self._is_too_late(request, now):
-                request.tenant.shed_at = now
+            elif request.share and self._is_too_late(request, now):
+                request.share.shed_at = now
                 self._reject(request, Refusal.OVERLOADED, now)
-            elif self._patience_s(request, now) <= 0:
+            elif not request.share and self._patience_s(request, now) <= 0:
                 overdue.append(request)
         if to_all := now - self._offered_at >= _OFFER_TO_ALL_S:
             self._offered_at = now
@@ -331,10 +326,7 @@ class Scheduler(Placement):
         # Those who wait are placed last, lest they go to a replica that the same fact takes down.
         if self._has_changed:
             self._has_changed = False
-            for model in list(self.waiting.lines):
-                self._sort(model, now)
-            for request in list(self.waiting):
-                self._settle(request, now)
+            self._offer_anew(now)
         if self._followers:
             self._send_followers(now)
         actions, self._actions = self._actions, []

@@ -10,6 +10,8 @@ _MAY_BE_SERIAL = attrgetter("spec.may_be_serial")
 # Where its prefix is cached, a request may join this many times the usual backlog.
 _WARM_BACKLOGS = 3
 _ASK_AGAIN_S = 1.0
+# A replica is idle enough to lose a conversation with this share of its time in prefill, and with
+# steps this much longer than an empty one.
 _IDLE = 0.1
 _IDLE_STEP = 1.2
 _USABLE_CACHE = 0.85
@@ -20,23 +22,28 @@ _LEAST_BATCH_STEPS = 1.5
 def pace_prefill(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     """Holds a request while every replica has prompts enough to go on with.
 
-    One whose prefix is cached may join a longer backlog, so that siblings follow their first.
-    What the gateway's queue has no room or time for is left to queue in an engine, unless it is a
-    tenant's, since there it would be ahead of the other tenants.
+    One that has waited goes to an open replica or to its cache, where it may join a longer backlog,
+    so that siblings follow their first. What the gateway's queue has no room or time for is left to
+    queue in an engine, unless it is a tenant's, since there it would be ahead of the others.
     """
-    if choice.is_prefilled or (choice.patience_s <= 0 and not choice.request.tenant):
+    now, request = choice.now, choice.request
+    if choice.is_prefilled or (choice.patience_s <= 0 and not request.tenant):
         return candidates
-    now = choice.now
-    if any(map(_MAY_BE_SERIAL, candidates)):
-        candidates = [r for r in candidates if r.is_open(now) or not r.spec.may_be_serial]
-    for replica in candidates:
-        if replica.is_open(now):
-            return candidates
-    return [
-        replica
-        for replica in choice.warmest(candidates, len(candidates))
-        if replica.owed_work < _WARM_BACKLOGS * replica.most_owed_work and choice.is_warm(replica)
-    ]
+    if request.queued_at is None and not any(map(_MAY_BE_SERIAL, candidates)):
+        for replica in candidates:
+            if replica.is_open(now):
+                return candidates
+        return []
+    if not (ready := [replica for replica in candidates if replica.is_open(now)]):
+        if request.queued_at is None:
+            return []
+        return [
+            r
+            for r in filter(choice.is_warm, candidates)
+            if r.owed_work < _WARM_BACKLOGS * r.most_owed_work
+        ]
+    warm = filter(choice.is_warm, candidates)
+    return ready + [r for r in warm if not (r.is_open(now) or r.spec.may_be_serial)]
 
 
 def spare_conversations(choice: Choice, candidates: list[Replica]) -> list[Replica]:
@@ -68,23 +75,23 @@ def spare_conversations(choice: Choice, candidates: list[Replica]) -> list[Repli
 
 def leave_room_for_tenants(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     """Those on which a tenant's request would not spoil the goals of the others."""
-    tenant = choice.request.tenant
-    if tenant is None or tenant.tightest is None:
+    share = choice.request.share
+    if share is None or share.tightest is None:
         return candidates
-    ttft_s, tpot_s = tenant.tightest.ttft_s, tenant.tightest.tpot_s
+    ttft_s, tpot_s = share.tightest.ttft_s, share.tightest.tpot_s
 
     def has_slack(replica: Replica) -> bool:
         # A poor forecast is better than none for those who have had more than their share.
-        if not (replica.reservations and (replica.is_predictable or tenant.is_greedy)):
+        if not (replica.reservations and (replica.is_predictable or share.is_greedy)):
             return True
         if (
             ttft_s
-            and tenant.is_greedy
+            and share.is_greedy
             and replica.backlog_s(choice.now) > _GREEDY_SHARE_OF_TTFT * ttft_s
         ):
             return False
         # A goal that the replica barely meets when idle must not stop it from batching.
         least_s = _LEAST_BATCH_STEPS * replica.speed.step_s
-        return not tpot_s or replica.tpot_s < max(least_s, tenant.share_of_goal * tpot_s)
+        return not tpot_s or replica.tpot_s < max(least_s, share.share_of_goal * tpot_s)
 
     return list(filter(has_slack, candidates))

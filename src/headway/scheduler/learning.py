@@ -22,6 +22,7 @@ _BACKLOG_S = 0.75
 _BACKLOG_STEPS = 8
 _UNSURE_BACKLOGS = 4
 _UNSURE_WORK = 65_536
+_GROWTH = 1.5
 
 
 def watch(reservation: Reservation, now: float) -> None:
@@ -46,7 +47,7 @@ def learn(reservation: Reservation, seen: Watch, usage: Usage, now: float) -> No
         work = prefill_work(usage.input_tokens, max(0, usage.input_tokens - usage.cached_tokens))
     gaps = (usage.output_tokens or reservation.output_tokens) - 1
     others, forecast = replica.done_work - seen.done_work, replica.forecast
-    if (answered_at := reservation.first_token_at) is None:
+    if (answered_at := reservation.first_token_at) is None or request.quiet:
         if gaps >= 0:
             work += others - (0 if reservation.prefilling else reservation.work)
             steps, load = gaps + STEPS_AHEAD, (seen.load + replica.batch_load) / 2
@@ -71,7 +72,9 @@ def review(replicas: list[Replica], paces: bool) -> None:
         usual = Speed(*map(median_low, zip(*known, strict=True))) if known else None
         for replica in pool:
             _set_speed(replica, usual)
-            replica.most_owed_work = _most_owed_work(replica) if paces else inf
+            replica.most_owed_work = inf
+            if paces:
+                pace(replica)
 
 
 def _set_speed(replica: Replica, usual: Speed | None) -> None:
@@ -84,11 +87,18 @@ def _set_speed(replica: Replica, usual: Speed | None) -> None:
         replica.speed = Speed(*(b if 1 / _ALIKE < a / b < _ALIKE else a for a, b in pairs))
 
 
-def _most_owed_work(replica: Replica) -> float:
+def pace(replica: Replica) -> None:
+    """Sets how much prefill it may be owed.
+
+    An engine may read many prompts at once, or keep a first token back. So what it has begun, by
+    its own count, is no backlog, and it is sent ever more for as long as nothing waits there.
+    """
     if replica.spec.may_be_serial:
-        return 1.0  # the next goes when the last has begun to answer
-    # An engine with no metrics may be a whole service, which starts any number at once.
-    if replica.load is None:
-        return inf
-    work = max(_BACKLOG_S, _BACKLOG_STEPS * replica.speed.step_s) / replica.speed.prefill_s
-    return work if replica.is_predictable else max(_UNSURE_BACKLOGS * work, _UNSURE_WORK)
+        replica.most_owed_work = 1.0  # the next goes when the last has begun to answer
+    elif replica.load is not None:  # one with no metrics may be a whole service
+        speed = replica.speed
+        work = max(_BACKLOG_S, _BACKLOG_STEPS * speed.step_s) / speed.prefill_s
+        if not replica.is_predictable:
+            work = max(_UNSURE_BACKLOGS * work, _UNSURE_WORK)
+        begun_work = replica.begun_work * (1 if replica.load.waiting else _GROWTH)
+        replica.most_owed_work = work + begun_work

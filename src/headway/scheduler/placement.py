@@ -12,12 +12,13 @@ from headway.scheduler.lengths import LengthModel
 from headway.scheduler.policies import Filters, Policy
 from headway.scheduler.queue import WaitingRoom
 from headway.scheduler.replica import Replica
-from headway.scheduler.request import Attempt, Request, Reservation
+from headway.scheduler.request import Attempt, Request, Reservation, Usage
 from headway.scheduler.stages import PATIENT_SHARE, Choice, Line
-from headway.scheduler.tenants import OUTPUT_TOKEN_COST
+from headway.scheduler.tenants import OUTPUT_TOKEN_COST, Share, Tenancy
 
 # An opening is offered to this many requests that pass it up. Once a second it is offered to all.
 LOOKAHEAD = 16
+_PASSES = 8
 # Per round of as many dispatches as there are replicas: the last fifty rounds or so count.
 _KEEP_WRITTEN = 0.98
 # A decode replica computes this many tokens in about the time of the step that they join.
@@ -32,6 +33,7 @@ class Placement:
         self.waiting = WaitingRoom()
         self.index = PrefixIndex()
         self._conversations = Conversations()
+        self._tenancy = Tenancy()
         self._lengths = LengthModel()  # of requests with no tenant
         self._serving: dict[str, list[Replica]] = {}  # by model: those that a request may go to
         self._decoders: dict[str, list[Replica]] = {}  # and those that follow a prefill replica
@@ -128,11 +130,13 @@ class Placement:
         if request.conversation:
             cached_tokens = request.input_tokens - reservation.uncached_tokens
             self._conversations.placed(request, replica, cached_tokens)
-        if tenant := request.tenant:
-            tenant.starts += 1
-            tenant.served += reservation.uncached_tokens + OUTPUT_TOKEN_COST * self._expect(request)
+        if (share := request.share) and request.attempts == 1:
+            share.starts += 1
+            share.served += reservation.uncached_tokens
+            share.served += OUTPUT_TOKEN_COST * request.expected_output_tokens
         if self.waiting.lines and self.policy.sends_siblings:
-            self._followers += self.waiting.siblings(request.blocks.keys, was_cached_blocks)
+            siblings = self.waiting.siblings(request.blocks.keys, was_cached_blocks)
+            self._followers += [sibling for sibling in siblings if sibling.share is share]
 
     def _send_followers(self, now: float) -> None:
         """Those that are left waiting have at least learned that their prefix is cached."""
@@ -157,7 +161,10 @@ class Placement:
         line = self.waiting.lines.get(request.model, ())
         if request.queued_at is None and len(line) >= self.limits.queue:
             return 0.0
-        return self.limits.queue_time_s * PATIENT_SHARE - (now - request.arrived_at)
+        limit_s = self.limits.queue_time_s
+        if request.share:
+            limit_s = min(limit_s, request.ttft_limit_s or limit_s)
+        return limit_s * PATIENT_SHARE - (now - request.arrived_at)
 
     # The queue
 
@@ -192,25 +199,41 @@ class Placement:
         for model in self.waiting.unsorted.intersection(models):
             self._sort(model, now)
         left = passed = 0
+        passes: Counter[Share | None] = Counter()  # what holds a few of a tenant's holds them all
         while batch := list(islice(self.waiting.for_models(models), left, 2 * left + LOOKAHEAD)):
             for request in batch:
-                if request.held_until > now:
+                if request.held_until > now or (request.share and passes[request.share] > _PASSES):
                     left += 1
                 elif not self._settle(request, now):
                     left, passed = left + 1, passed + 1
+                    passes[request.share] += 1
                     if passed == most:
                         return
                 elif not any(replica.is_open(now) for replica in among):
                     return
 
+    def _offer_anew(self, now: float) -> None:
+        """The fleet has changed. Some who wait may now have a place, and some no hope of one."""
+        for model in list(self.waiting.lines):
+            self._sort(model, now)
+            self._offer([model], self._serving.get(model, []), None, now)
+            traits = None if model in self._decoders else self._shared_traits.get(model)
+            for request in list(self.waiting.line(model)):
+                if traits is None or request.failed_on or request.needs - traits:
+                    self._settle(request, now)
+
+    def _end(self, request: Request, now: float) -> None:
+        """Follows any outcome. Harmless if it has been done."""
+        if request.conversation:
+            self._conversations.end_turn(request, now)
+        if request.share:
+            self._tenancy.close(request, request.share, Usage())
+
     def _reject(
         self, request: Request, refusal: Refusal, now: float, retry_after_s: float = 0.0
     ) -> None:
         self.waiting.leave(request, now)
-        if request.conversation:
-            self._conversations.end_turn(request, now)
-        if request.tenant and not request.attempts and refusal is not Refusal.RATE_LIMITED:
-            request.tenant.inputs.tokens -= request.input_tokens  # no engine read it
+        self._end(request, now)
         retry_after_s = retry_after_s or self._retry_after_s(request.model)
         self._actions.append(Reject(request, refusal, retry_after_s))
 
@@ -230,8 +253,8 @@ class Placement:
         attempt, request.attempt = request.attempt, None
         if attempt is None:
             return ()
-        if request.tenant:
-            request.tenant.charge_output(request, attempt.answering.output_tokens)
+        if request.share:
+            request.output_tokens = max(request.output_tokens, attempt.answering.output_tokens)
         for reservation in attempt.reservations:
             self._give_back(reservation)
         return attempt.reservations

@@ -38,8 +38,8 @@ class WaitingRoom:
         self.lines.setdefault(request.model, {})[request] = None
         if request.attempts:
             self.unsorted.add(request.model)  # back from a failed attempt, it keeps its place
-        if request.tenant:
-            request.tenant.waiting += 1
+        if request.share:
+            request.share.waiting += 1
         request.nodes = _own_nodes(request)
         for key in request.nodes:
             self._nodes.setdefault(key, {})[request] = None
@@ -53,8 +53,8 @@ class WaitingRoom:
         del line[request]
         if not line:
             del self.lines[request.model]
-        if request.tenant:
-            request.tenant.waiting -= 1
+        if request.share:
+            request.share.waiting -= 1
         for key in request.nodes:
             del self._nodes[key][request]
             if not self._nodes[key]:

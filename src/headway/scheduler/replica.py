@@ -93,6 +93,7 @@ class Replica:
     prefill_tokens: int = 0  # owed: uncached input of requests with no first token yet
     owed_work: int = 0  # the same, weighted by attention
     unstarted: int = 0  # the number of those requests
+    begun_work: int = 0  # the part of it that was not in the engine's queue, at the last scrape
     most_owed_work: float = inf  # past this, requests wait in the gateway
     prefilling_since: float = 0.0  # when it began on the oldest of them
     done_work: int = 0
@@ -140,6 +141,8 @@ class Replica:
         if cached_blocks:
             uncached = round(uncached * (1 - request.blocks.share(cached_blocks)))
         work = prefill_work(request.input_tokens, uncached)
+        if request.quiet and self.spec.may_be_serial:
+            work = 0  # the start of its answer will not be seen, so the next cannot wait for that
         reservation = Reservation(
             request, self, cached_blocks, uncached, work, self.prefill_tokens, now, now
         )
@@ -183,7 +186,7 @@ class Replica:
         reservation.first_token_at = self.prefilling_since = now
         self.end_prefill(reservation)
         self.advance(reservation, 1, now)
-        if watch := reservation.watch:
+        if (watch := reservation.watch) and not reservation.request.quiet:
             watch.load_at_answer, watch.done_work = self.batch_load, self.done_work
 
     def advance(self, reservation: Reservation, output_tokens: int, now: float) -> None:
@@ -272,6 +275,8 @@ class Replica:
         # An engine's gauges lag, so only what exceeds our recent peak is someone else's.
         self.foreign_requests = max(0, load.running + load.waiting - self.peak_since_scrape)
         self.peak_since_scrape = len(self.reservations)
+        begun = max(0, self.unstarted - load.waiting)
+        self.begun_work = begun and self.owed_work * begun // self.unstarted
         self.load = load
         self.scraped_at = now
 

@@ -12,7 +12,7 @@ from headway.prefix import NO_BLOCKS, Blocks
 if TYPE_CHECKING:
     from headway.scheduler.conversations import Conversation
     from headway.scheduler.replica import Replica
-    from headway.scheduler.tenants import Tenant
+    from headway.scheduler.tenants import Share, Tenant
 
 
 class Fault(StrEnum):
@@ -61,7 +61,8 @@ class Request(Struct, eq=False):
     conversation: Conversation | None = None
     place_in_task: int = 1  # among its conversation's open requests, when it came
     expected_output_tokens: float = 0.0  # worked out only where it is needed
-    charged_output_tokens: int = 0  # to its tenant
+    share: Share | None = None  # its tenant's, until it has been charged in full
+    output_tokens: int = 0  # the most that an attempt which has ended was seen to give
     cached_share: float = 0.0  # while it waits: the most that any replica was last seen to hold
     nodes: tuple[int, ...] = ()  # its places in the prefix tree of those who wait
     held_until: float = 0.0  # a filter has asked that it be offered no opening before this

@@ -139,7 +139,7 @@ def shortlist(choice: Choice, candidates: list[Replica]) -> list[Replica]:
         return candidates
     start = int(choice.request.number * _GOLDEN_RATIO % 1 * len(candidates))
     sample = [candidates[start - offset] for offset in range(_SHORTLIST_OTHERS)]
-    if not any(r.state is State.READY and r.has_room(choice.now) for r in sample):
+    if not any(r.state is State.READY and r.is_open(choice.now) for r in sample):
         return candidates
     return list(dict.fromkeys(choice.warmest(candidates, _SHORTLIST_WARMEST) + sample))
 

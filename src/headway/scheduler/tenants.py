@@ -49,10 +49,11 @@ class _Debt:
 
 
 @dataclass(slots=True, eq=False)
-class Tenant:
-    name: str
-    terms: Terms = Terms()
+class Share:
+    """A tenant's standing among those who use one model."""
 
+    tenant: Tenant
+    peers: dict[Share, None]  # those who have used the model lately, itself among them
     served: float = 0.0  # tokens, a decaying sum
     starts: float = 0.0  # requests, the same
     waiting: int = 0
@@ -60,9 +61,6 @@ class Tenant:
     shed_at: float = -inf
     share_of_goal: float = _USUAL_SHARE_OF_GOAL
     tightest: Slo | None = None  # of the goals that its requests must not spoil
-    inputs: _Debt = field(default_factory=_Debt)
-    outputs: _Debt = field(default_factory=_Debt)
-    lengths: LengthModel = field(default_factory=LengthModel)
 
     @property
     def was_shed(self) -> bool:
@@ -77,15 +75,20 @@ class Tenant:
     def starts_per_s(self) -> float:
         return self.starts / _MEMORY_S
 
-    def charge_output(self, request: Request, tokens_so_far: int) -> None:
-        if tokens_so_far > request.charged_output_tokens:
-            self.outputs.tokens += tokens_so_far - request.charged_output_tokens
-            request.charged_output_tokens = tokens_so_far
 
-    def settle(self, request: Request, usage: Usage) -> None:
-        """Replaces what a request was charged by estimate with what its engine counted."""
-        self.inputs.tokens += (usage.input_tokens or request.input_tokens) - request.input_tokens
-        self.charge_output(request, usage.output_tokens or 0)
+@dataclass(slots=True, eq=False)
+class Tenant:
+    name: str
+    terms: Terms = Terms()
+
+    shares: dict[str, Share] = field(default_factory=dict)  # by model
+    inputs: _Debt = field(default_factory=_Debt)
+    outputs: _Debt = field(default_factory=_Debt)
+    lengths: LengthModel = field(default_factory=LengthModel)
+
+    @property
+    def waiting(self) -> int:
+        return sum(share.waiting for share in self.shares.values())
 
     def over_limit_for_s(self, now: float) -> float:
         """How long until it may send again."""
@@ -95,26 +98,60 @@ class Tenant:
         )
 
 
-def review(active: dict[Tenant, None], elapsed_s: float, now: float) -> None:
-    """Forgets those who have gone quiet, and marks who must leave room for whom."""
-    keep = exp(-elapsed_s / _MEMORY_S)
-    for tenant in list(active):
-        tenant.served *= keep
-        tenant.starts *= keep
-        if not tenant.waiting and now - tenant.seen_at > _ACTIVE_S:
-            del active[tenant]
-    if not active:
-        return
-    top = max(tenant.terms.priority for tenant in active)
-    peers = [tenant for tenant in active if tenant.terms.priority == top]
-    fair = sum(tenant.served for tenant in peers) / sum(tenant.terms.weight for tenant in peers)
-    goals = [tenant.terms.slo for tenant in active if tenant.terms.slo]
+class Tenancy:
+    """Charges each request of a tenant by estimate when it comes, and corrects that as it ends."""
+
+    def __init__(self) -> None:
+        self.active: dict[str, dict[Share, None]] = {}  # by model
+
+    def open(self, request: Request, tenant: Tenant, now: float) -> None:
+        peers = self.active.setdefault(request.model, {})
+        if (share := tenant.shares.get(request.model)) is None:
+            share = tenant.shares[request.model] = Share(tenant, peers)
+        request.share, share.seen_at = share, now
+        if share not in peers:
+            peers[share] = None
+            _rank(peers)
+        tenant.inputs.tokens += request.input_tokens
+        tenant.outputs.tokens += request.expected_output_tokens
+
+    def close(self, request: Request, share: Share, usage: Usage) -> None:
+        request.share, tenant = None, share.tenant
+        outputs = usage.output_tokens or request.output_tokens
+        inputs: float = usage.input_tokens or request.input_tokens
+        if not request.attempts:
+            inputs = 0
+        elif not outputs:  # it may be a prompt that no engine could take, and so of any size
+            inputs = min(inputs, tenant.terms.input_tokens_per_minute or inf)
+        tenant.inputs.tokens += inputs - request.input_tokens
+        tenant.outputs.tokens += (surprise := outputs - request.expected_output_tokens)
+        if request.attempts:
+            share.served = max(0.0, share.served + OUTPUT_TOKEN_COST * surprise)
+
+    def review(self, elapsed_s: float, now: float) -> None:
+        keep = exp(-elapsed_s / _MEMORY_S)
+        for peers in self.active.values():
+            for share in list(peers):
+                share.served *= keep
+                share.starts *= keep
+                if not share.waiting and now - share.seen_at > _ACTIVE_S:
+                    del peers[share]
+            if peers:
+                _rank(peers)
+
+
+def _rank(peers: dict[Share, None]) -> None:
+    """Marks who must leave room for whom."""
+    terms = {share: share.tenant.terms for share in peers}
+    top = max(each.priority for each in terms.values())
+    first = [share for share in peers if terms[share].priority == top]
+    fair = sum(share.served for share in first) / sum(terms[share].weight for share in first)
+    goals = [each.slo for each in terms.values() if each.slo]
     tightest = Slo(
         ttft_s=min((goal.ttft_s for goal in goals if goal.ttft_s), default=None),
         tpot_s=min((goal.tpot_s for goal in goals if goal.tpot_s), default=None),
     )
-    for tenant in active:
-        terms = tenant.terms
-        is_greedy = terms.priority < top or tenant.served > _GREEDY * fair * terms.weight
-        tenant.share_of_goal = _GREEDY_SHARE_OF_GOAL if is_greedy else _USUAL_SHARE_OF_GOAL
-        tenant.tightest = tightest
+    for share, own in terms.items():
+        is_greedy = own.priority < top or share.served > _GREEDY * fair * own.weight
+        share.share_of_goal = _GREEDY_SHARE_OF_GOAL if is_greedy else _USUAL_SHARE_OF_GOAL
+        share.tightest = tightest

@@ -262,7 +262,7 @@ class _Replay:
             self._scrape_at = now + max(_SCRAPE_S, len(self._stations) / 32)
             self._scrape()
         self._actions += scheduler.tick(now)
-        self._is_ticking = bool(self._flights)  # an idle gateway's ticks change nothing
+        self._is_ticking = bool(self._flights)  # the next tick makes up for an idle spell
         if self._is_ticking:
             self._at(now + TICK_S, self._tick)
 
