@@ -43,7 +43,7 @@ compiled: .venv/.dev
 
 # Every benchmark runs, though an earlier one misses its target.
 bench: .venv/.dev $(if $(DATA),compiled)
-	$(TOOLS) smg litellm llamacpp vllm $(if $(DATA),aisimulate aiconfigurator)
+	$(TOOLS) smg sglang-router litellm llamacpp ollama vllm $(if $(DATA),aisimulate aiconfigurator)
 	@missed=; for each in overhead soak resume 'routing $(if $(DATA),--data $(DATA))' \
 	    $(if $(DATA),'simulate $(DATA) --compiled dist/compiled' 'estimate $(DATA)'); do \
 	  $(BIN)/python -m benchmarks.$$each || missed="$$missed $${each%% *}"; \

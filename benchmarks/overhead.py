@@ -19,6 +19,7 @@ from statistics import median
 import aiohttp
 import uvloop
 
+from benchmarks import processes
 from benchmarks.processes import Process, machine, mock_engine
 from tests.support.tools import TOOLS, free_port
 
@@ -43,10 +44,7 @@ def headway(port, backends, folder):
 
 def smg(port, backends, _folder):
     """Its default policy, with metrics on and its request log off."""
-    command = [TOOLS / "smg/bin/smg", "launch", "--host", "127.0.0.1", "--port", port]
-    command += ["--worker-urls", *backends, "--policy", "cache_aware", "--log-level", "warn"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    return Process([*command, "--disable-tokenizer-autoload"], HF_HUB_OFFLINE="1")
+    return processes.smg(port, backends, "--policy", "cache_aware")
 
 
 def litellm(port, backends, folder):

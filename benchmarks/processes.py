@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from tests.support.gateway import clean_environment
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, TOOLS, free_port
 
 
 class Process:
@@ -50,6 +50,23 @@ class Process:
 def mock_engine(port, gap_s):
     module = "tests.support.mock_engine"
     return Process([sys.executable, "-m", module, "serve", "m", "--port", port, "--gap", gap_s])
+
+
+def smg(port, backends, *flags):
+    program = [TOOLS / "smg/bin/smg", "launch", "--disable-tokenizer-autoload"]
+    return _router(program, port, backends, flags)
+
+
+def sglang_router(port, backends, *flags):
+    program = [TOOLS / "sglang-router/bin/python", "-m", "sglang_router.launch_router"]
+    return _router(program, port, backends, flags)
+
+
+def _router(program, port, backends, flags):
+    """Left to itself, either listens on every interface and may download a tokenizer."""
+    command = [*program, "--host", "127.0.0.1", "--port", port, "--worker-urls", *backends]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return Process([*command, "--log-level", "warn", *flags], HF_HUB_OFFLINE="1")
 
 
 def _cpu_s(process):

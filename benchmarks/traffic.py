@@ -18,6 +18,7 @@ from random import Random
 import aiohttp
 import msgspec
 
+from headway.config import Slo
 from headway.workload import Call, Workload
 
 _WORDS = [
@@ -58,6 +59,10 @@ class Replay:
         return 1000 * statistics.fmean(sample.ttft_s for sample in self.completed)
 
     @property
+    def p99_ttft_ms(self) -> float:
+        return _p99_ms(sample.ttft_s for sample in self.completed)
+
+    @property
     def mean_tpot_ms(self) -> float:
         gaps = [s.decode_s / (s.output_tokens - 1) for s in self.completed if s.output_tokens > 1]
         return 1000 * statistics.fmean(gaps)
@@ -70,12 +75,22 @@ class Replay:
     @property
     def lag_ms(self) -> float:
         """How late the calls were sent, at the 99th percentile."""
-        lags = sorted(sample.lag_s for sample in self.samples)
-        return 1000 * lags[ceil(0.99 * len(lags)) - 1]
+        return _p99_ms(sample.lag_s for sample in self.samples)
 
     @property
     def has_lagged(self) -> bool:
         return self.lag_ms > LAG_LIMIT_MS
+
+    def attainment(self, slo: Slo) -> float:
+        """The share of all calls that met the goal. One that failed has missed it."""
+        done = self.completed
+        met = sum(slo.is_met(s.ttft_s, s.decode_s, s.input_tokens, s.output_tokens) for s in done)
+        return met / len(self.samples)
+
+
+def _p99_ms(seconds):
+    ordered = sorted(seconds)
+    return 1000 * ordered[ceil(0.99 * len(ordered)) - 1]
 
 
 def spread_out(workload: Workload) -> Workload:

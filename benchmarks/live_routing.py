@@ -1,0 +1,215 @@
+"""The scheduler behind real sockets: beside other gateways, and in front of a serial engine.
+
+    python -m benchmarks.live_routing [--data DIR] [--only peers|serial]
+
+Exits 1 if `auto` misses a target.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+import urllib.request
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import uvloop
+
+from benchmarks import live_routing_serial, processes, traffic
+from benchmarks.live_routing_serial import serial_engine
+from benchmarks.routing_cases import LLAMA_8B, mooncake
+from headway.config import Slo
+from headway.workload import Workload, generate
+from tests.support.emulator import Emulator
+from tests.support.gateway import Gateway
+from tests.support.tools import free_port
+
+REPLICAS, LOAD, DURATION_S = 8, 2.5, 150.0
+GOAL = Slo(ttft_s=5.0, tpot_s=0.05, ttft_per_1k_tokens_s=0.1, tpot_min_tokens=100)
+_HEADWAY = "Headway"
+_PEERS = {"smg": processes.smg, "sglang-router": processes.sglang_router}
+_START_S = 60
+
+
+class Contender(NamedTuple):
+    gateway: str
+    setting: str
+    flags: str = ""
+
+
+def rounds(workload: Workload) -> list[list[Contender]]:
+    """Headway runs in every round, so its rows show how much one run differs from the next."""
+    prompt_tokens = round(fmean(call.input_tokens for call in workload.calls()))
+    tuned = "--cache-threshold 0.1 --balance-abs-threshold 16 --balance-rel-threshold 1.2"
+    fresh = "--load-monitor-interval 1"  # the least that it takes; the default is 10 s
+    smg = {
+        "defaults": "",
+        "cache_aware, tuned": f"{tuned} {fresh}",
+        "least_load": (
+            f"--policy least_load --least-load-mean-prefill-tokens {prompt_tokens} {fresh}"
+        ),
+        "power_of_two": f"--policy power_of_two --power-of-two-load-metric least_requests {fresh}",
+    }
+    sglang = {
+        "defaults": "",
+        "cache_aware, tuned": tuned,
+        "cache_aware, tight": (
+            "--cache-threshold 0.1 --balance-abs-threshold 4 --balance-rel-threshold 1.2"
+        ),
+        "power_of_two": "--policy power_of_two",
+    }
+    return [
+        [Contender(_HEADWAY, "auto"), Contender("smg", *one), Contender("sglang-router", *other)]
+        for one, other in zip(smg.items(), sglang.items(), strict=True)
+    ]
+
+
+def workload_of(data: Path | None, duration_s: float) -> tuple[str, Workload]:
+    if data is None:
+        shape = {"input_tokens": 16_000, "output_tokens": 330}
+        made = generate("chat", rate=7.0, duration_s=duration_s, **shape).with_pauses_up_to(10)
+        return "generated chats with long prompts", made
+    half = traffic.spread_out(mooncake(data / "traces", 1, LOAD).workload)
+    return f"the start of Mooncake's second half at {LOAD:g}x", half.excerpt(0, duration_s)
+
+
+@contextmanager
+def _headway(backends, speed):
+    """It is told the goal, on the wall's clock, and nothing of the model or the GPUs."""
+    slo = {
+        "ttft": f"{GOAL.ttft_s / speed}s",
+        "tpot": f"{GOAL.tpot_s / speed}s",
+        "ttft_per_1k_tokens": f"{GOAL.ttft_per_1k_tokens_s / speed}s",
+        "tpot_min_tokens": GOAL.tpot_min_tokens,
+    }
+    fleet = {"policy": "auto", "slo": slo, "pools": [{"backends": backends}]}
+    with tempfile.TemporaryDirectory() as folder:
+        gateway = Gateway(Path(folder), "--access-log", "off", fleet=fleet)
+        try:
+            _wait_until(gateway.wait_until_ready().is_all_ready, _HEADWAY)
+            yield gateway.url
+        finally:
+            gateway.stop()
+
+
+@contextmanager
+def _peer(contender, backends):
+    """Each says that it is ready at its first replica, and smg reads the others' loads later."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def knows_all():
+        with urllib.request.urlopen(f"{url}/workers") as reply:
+            workers = [worker for worker in json.load(reply)["workers"] if worker["is_healthy"]]
+        has_loads = contender.gateway != "smg" or all(w.get("engine_load") for w in workers)
+        return len(workers) == len(backends) and has_loads
+
+    process = _PEERS[contender.gateway](port, backends, *contender.flags.split())
+    try:
+        process.wait_for(f"{url}/readiness", _START_S)
+        _wait_until(knows_all, contender.gateway)
+        yield url
+    finally:
+        process.kill()
+
+
+def _wait_until(condition, name):
+    deadline = time.monotonic() + _START_S
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{name} did not take up all of its replicas")
+        time.sleep(0.1)
+
+
+def replay(contender: Contender, workload: Workload, speed: float) -> traffic.Replay:
+    """Over a fleet of its own, with empty caches."""
+    flags = ("--gpu", LLAMA_8B.gpu, "--replicas", REPLICAS, "--served-as", "m", "--speed", speed)
+    with Emulator(LLAMA_8B.model, *flags) as emulator:
+        backends = [replica.url for replica in emulator.replicas.values()]
+        is_ours = contender.gateway == _HEADWAY
+        with _headway(backends, speed) if is_ours else _peer(contender, backends) as url:
+            live = uvloop.run(traffic.replay(url, "m", workload, speed=speed))
+    for sample in live.completed:
+        asked = (sample.call.input_tokens or 1, sample.call.output_tokens or 1)
+        if (sample.input_tokens, sample.output_tokens) != asked:
+            raise RuntimeError(f"{contender.gateway} changed a request's lengths: {sample}")
+    return live
+
+
+def _row(contender: Contender, live: traffic.Replay) -> str:
+    figures = [""] * 3
+    if live.completed:
+        ttfts = [f"{ms / 1000:.2f}" for ms in (live.mean_ttft_ms, live.p99_ttft_ms)]
+        figures = [*ttfts, f"{live.prefix_hit_rate:.1%}"]
+    errors = len(live.samples) - len(live.completed)
+    cells = [contender.gateway, contender.setting, f"{live.attainment(GOAL):.1%}", *figures]
+    return f"| {' | '.join(cells)} | {errors} | {live.lag_ms:.0f} |"
+
+
+def beside_peers(
+    data: Path | None, duration_s: float = DURATION_S, speed: float = 1.0, at_once: int = 3
+) -> bool:
+    """Prints a table, and returns whether Headway's worst run beat each peer's best setting."""
+    name, workload = workload_of(data, duration_s)
+    print(
+        f"Real gateways over {REPLICAS} emulated replicas of {LLAMA_8B.model} on {LLAMA_8B.gpu}: "
+        f"{name}, {workload.requests:,} requests in {duration_s:g} s; speed {speed:g}, "
+        f"{at_once} at once; {processes.machine()}.\n"
+    )
+    print(
+        "| Gateway | Setting | Attainment | TTFT mean, s | TTFT p99, s | Hits | Errors "
+        "| Client's p99 lag, ms |\n|---|---|--:|--:|--:|--:|--:|--:|",
+        flush=True,
+    )
+    attained = {gateway: [] for gateway in (_HEADWAY, *_PEERS)}
+    with ProcessPoolExecutor(at_once, get_context("spawn")) as clients:
+        for contenders in rounds(workload):
+            runs = [clients.submit(replay, each, workload, speed) for each in contenders]
+            for contender, run in zip(contenders, runs, strict=True):
+                print(_row(contender, run.result()), flush=True)
+                attained[contender.gateway].append(run.result().attainment(GOAL))
+    ours, best = attained[_HEADWAY], {peer: max(attained[peer]) for peer in _PEERS}
+    is_met = min(ours) > max(best.values())
+    theirs = ", ".join(f"{peer} {share:.1%}" for peer, share in best.items())
+    print(
+        f"\nHeadway {min(ours):.1%} to {max(ours):.1%}; at their best, {theirs}. "
+        f"Target, above both in every run: {'met' if is_met else '**missed**'}."
+    )
+    return is_met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the scheduler behind real sockets.")
+    parser.add_argument("--data", type=Path, help="the folder that holds traces/ and prompts/")
+    parser.add_argument("--only", choices=("peers", "serial"))
+    peers = parser.add_argument_group("peers")
+    peers.add_argument("--duration", type=float, default=DURATION_S, help="seconds of arrivals")
+    peers.add_argument("--speed", type=float, default=1.0, help="below 1 on a busy machine")
+    peers.add_argument("--at-once", type=int, choices=(1, 2, 3), default=3, help="gateways")
+    serial = parser.add_argument_group("serial")
+    serial.add_argument("--case", choices=live_routing_serial.CASES, action="append")
+    serial.add_argument("--requests", type=int, default=live_routing_serial.REQUESTS)
+    serial.add_argument("--seeds", type=int, help="for each case, in place of its own number")
+    options = parser.parse_args()
+    if options.only == "serial" and not options.data:
+        parser.error("the serial engine needs --data, for its prompts")
+
+    verdicts = []
+    if options.only != "serial":
+        verdicts.append(
+            beside_peers(options.data, options.duration, options.speed, options.at_once)
+        )
+    if options.only != "peers" and options.data:
+        print()
+        cases = options.case or live_routing_serial.USUAL_CASES
+        verdicts.append(serial_engine(options.data, cases, options.requests, options.seeds))
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()
