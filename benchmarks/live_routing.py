@@ -34,6 +34,7 @@ GOAL = Slo(ttft_s=5.0, tpot_s=0.05, ttft_per_1k_tokens_s=0.1, tpot_min_tokens=10
 _HEADWAY = "Headway"
 _PEERS = {"smg": processes.smg, "sglang-router": processes.sglang_router}
 _START_S = 60
+_MOST_LAG_MS = 100  # past this, the machine is what is being measured
 
 
 class Contender(NamedTuple):
@@ -167,12 +168,14 @@ def beside_peers(
         flush=True,
     )
     attained = {gateway: [] for gateway in (_HEADWAY, *_PEERS)}
+    lag_ms = 0.0
     with ProcessPoolExecutor(at_once, get_context("spawn")) as clients:
         for contenders in rounds(workload):
             runs = [clients.submit(replay, each, workload, speed) for each in contenders]
             for contender, run in zip(contenders, runs, strict=True):
-                print(_row(contender, run.result()), flush=True)
-                attained[contender.gateway].append(run.result().attainment(GOAL))
+                print(_row(contender, live := run.result()), flush=True)
+                attained[contender.gateway].append(live.attainment(GOAL))
+                lag_ms = max(lag_ms, live.lag_ms)
     ours, best = attained[_HEADWAY], {peer: max(attained[peer]) for peer in _PEERS}
     is_met = min(ours) > max(best.values())
     theirs = ", ".join(f"{peer} {share:.1%}" for peer, share in best.items())
@@ -180,7 +183,9 @@ def beside_peers(
         f"\nHeadway {min(ours):.1%} to {max(ours):.1%}; at their best, {theirs}. "
         f"Target, above both in every run: {'met' if is_met else '**missed**'}."
     )
-    return is_met
+    if lag_ms > _MOST_LAG_MS:
+        print("The machine fell behind, so this shows nothing. Lower --speed or --at-once.")
+    return is_met and lag_ms <= _MOST_LAG_MS
 
 
 def main() -> None:

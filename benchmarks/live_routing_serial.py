@@ -99,7 +99,8 @@ class Case(NamedTuple):
 
 _OWN = f"its own answers, up to {_CAP_TOKENS} tokens"
 CASES = {
-    "forced": Case("llama-server, the data's lengths", _one_layer_llama, True, seeds=3),
+    # Where a few short requests fall in a burst moves its result by tens of points.
+    "forced": Case("llama-server, the data's lengths", _one_layer_llama, True, seeds=8),
     "ollama": Case(f"Ollama, {_OWN}", _ollama, False, seeds=1),
     "natural": Case(f"llama-server, {_OWN}", _whole_llama, False, seeds=1),
 }
