@@ -22,14 +22,14 @@ import uvloop
 
 from benchmarks import live_routing_serial, processes, traffic
 from benchmarks.live_routing_serial import serial_engine
-from benchmarks.routing_cases import LLAMA_8B, mooncake
 from headway.config import Slo
-from headway.workload import Workload, generate
+from headway.workload import Workload, generate, read_trace
 from tests.support.emulator import Emulator
 from tests.support.gateway import Gateway
 from tests.support.tools import free_port
 
-REPLICAS, LOAD, DURATION_S = 8, 2.5, 150.0
+MODEL, GPU, REPLICAS = "meta-llama/Llama-3.1-8B-Instruct", "H100", 8
+LOAD, DURATION_S = 2.5, 150.0
 GOAL = Slo(ttft_s=5.0, tpot_s=0.05, ttft_per_1k_tokens_s=0.1, tpot_min_tokens=100)
 _HEADWAY = "Headway"
 _PEERS = {"smg": processes.smg, "sglang-router": processes.sglang_router}
@@ -75,7 +75,9 @@ def workload_of(data: Path | None, duration_s: float) -> tuple[str, Workload]:
         shape = {"input_tokens": 16_000, "output_tokens": 330}
         made = generate("chat", rate=7.0, duration_s=duration_s, **shape).with_pauses_up_to(10)
         return "generated chats with long prompts", made
-    half = traffic.spread_out(mooncake(data / "traces", 1, LOAD).workload)
+    whole = read_trace(data / "traces/mooncake/conversation_trace.jsonl")
+    middle_s = whole.conversations[len(whole.conversations) // 2][0].delay_s
+    half = traffic.spread_out(whole.excerpt(middle_s).sped_up(LOAD))
     return f"the start of Mooncake's second half at {LOAD:g}x", half.excerpt(0, duration_s)
 
 
@@ -129,8 +131,8 @@ def _wait_until(condition, name):
 
 def replay(contender: Contender, workload: Workload, speed: float) -> traffic.Replay:
     """Over a fleet of its own, with empty caches."""
-    flags = ("--gpu", LLAMA_8B.gpu, "--replicas", REPLICAS, "--served-as", "m", "--speed", speed)
-    with Emulator(LLAMA_8B.model, *flags) as emulator:
+    flags = ("--gpu", GPU, "--replicas", REPLICAS, "--served-as", "m", "--speed", speed)
+    with Emulator(MODEL, *flags) as emulator:
         backends = [replica.url for replica in emulator.replicas.values()]
         is_ours = contender.gateway == _HEADWAY
         with _headway(backends, speed) if is_ours else _peer(contender, backends) as url:
@@ -158,7 +160,7 @@ def beside_peers(
     """Prints a table, and returns whether Headway's worst run beat each peer's best setting."""
     name, workload = workload_of(data, duration_s)
     print(
-        f"Real gateways over {REPLICAS} emulated replicas of {LLAMA_8B.model} on {LLAMA_8B.gpu}: "
+        f"Real gateways over {REPLICAS} emulated replicas of {MODEL} on {GPU}: "
         f"{name}, {workload.requests:,} requests in {duration_s:g} s; speed {speed:g}, "
         f"{at_once} at once; {processes.machine()}.\n"
     )
