@@ -85,9 +85,9 @@ def workload_of(data: Path | None, duration_s: float) -> tuple[str, Workload]:
 def _headway(backends, speed):
     """It is told the goal, on the wall's clock, and nothing of the model or the GPUs."""
     slo = {
-        "ttft": f"{GOAL.ttft_s / speed}s",
-        "tpot": f"{GOAL.tpot_s / speed}s",
-        "ttft_per_1k_tokens": f"{GOAL.ttft_per_1k_tokens_s / speed}s",
+        "ttft": f"{GOAL.ttft_s / speed:.6f}s",
+        "tpot": f"{GOAL.tpot_s / speed:.6f}s",
+        "ttft_per_1k_tokens": f"{GOAL.ttft_per_1k_tokens_s / speed:.6f}s",
         "tpot_min_tokens": GOAL.tpot_min_tokens,
     }
     fleet = {"policy": "auto", "slo": slo, "pools": [{"backends": backends}]}
