@@ -4,10 +4,12 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import psutil
 import pytest
@@ -38,6 +40,39 @@ def test_the_plan_holds_in_simulate_and_fails_with_one_replica_fewer(cli, trace,
     assert not cli(flags, str(pool["replicas"] - 1), *replay).json["slo_met"]
     assert cli("serve --check --json --config", config).json["valid"]
     assert read_fleet(config).pools[0].expect.requests_per_s == pytest.approx(24, rel=0.2)
+
+
+def printed_command(ran):
+    words = shlex.split(ran.err.splitlines()[-1])
+    assert words[:2] == ["headway", "simulate"]
+    return [Path(word) if " " in word else word for word in words[1:]]
+
+
+def test_a_plan_that_needs_its_batch_limits_says_so_and_gives_the_command(cli):
+    load = "--rate 3 --duration 10s --input-tokens 3000 --output-tokens 40 --speedup 2"
+    flags = f"{MODEL} --ttft 3s --tpot 25ms --percentile 95 --gpu H100 --tp 1 {load} --json"
+    ran = cli("plan", flags)
+    [plan] = ran.json["plans"]
+    [pool] = plan["pools"]
+    tokens = pool["engine_args"]["max-num-batched-tokens"]
+    assert f"It holds only with max-num-batched-tokens={tokens}" in plan["notes"][0]
+    assert cli(*printed_command(ran), "--json").json["slo_attainment"] == plan["slo_attainment"]
+
+    plain = cli("simulate", flags, f"--replicas {pool['replicas']}").json
+    assert plain["slo_attainment"] == plan["attainment_at_engine_defaults"] < 0.95
+    assert "--engine-arg" in plain["notes"][-1]
+    assert "the engine's own batch limits" in ran.json["notes"][-1]
+
+
+def test_the_files_say_how_the_traffic_was_changed_and_that_it_is_scant(cli, trace, tmp_path):
+    trace = trace.rename(tmp_path / "my trace.csv")
+    cli(ONE, "--speedup 1.5 --precision bf16,fp8, --trace", trace, "--out", tmp_path)
+    command = f"headway simulate --config headway.yaml --trace '{trace}' --speedup 1.5"
+    assert command in (tmp_path / "headway.yaml").read_text()
+    text = Page((tmp_path / "report.html").read_text()).text
+    assert "my trace.csv, replayed at 1.5x" in text
+    assert text.index("too little traffic") < text.index("Cost against latency")
+    assert "L40S in fp8" in text and "L40S in bf16" in text
 
 
 def test_the_command_and_the_function_give_one_result(cli, trace):
@@ -111,6 +146,7 @@ def test_when_nothing_holds_it_exits_1_and_writes_nothing(cli, trace, tmp_path):
     [
         (GOAL, "Name a model"),
         (MODEL, "Give a goal"),
+        (f"{MODEL} trace.csv {GOAL}", "--trace FILE"),
         (f"{MODEL} --ttft 2", "with its unit"),
         (f"{MODEL} {GOAL} --gpu H1000", "Did you mean"),
         (f"{MODEL} {GOAL} --stock H100", "GPU=COUNT"),

@@ -10,9 +10,10 @@ from headway.planner import demand, planning, workers
 from headway.planner.layouts import layouts_for
 from headway.planner.mixing import allocate
 from headway.planner.question import Part, changed
-from headway.planner.stress import LOAD_STEP
+from headway.planner.stress import LOAD_STEP, true_load
 from headway.simulator import summarise
-from headway.workload import Call, Workload
+from headway.workload import Call, Workload, generate
+from headway.workload.summary import summarise as summarise_traffic
 from tests.planner.helpers import outcome, planned, question, traffic
 
 SMALL_CATALOGUE = {"gpus": ["H100", "A100", "RTX-5090"], "tps": ["1", "2"], "min_saving": "1"}
@@ -65,11 +66,47 @@ def test_no_bound_rules_out_a_fleet_that_holds(found, holding):
     assert max(bounds) > 1
 
 
+def every(nth, count, gap_s, odd, usual):
+    calls = [[Call(n * gap_s, *(usual if n % nth else odd))] for n in range(count)]
+    return Workload("uneven", calls, block_tokens=64)
+
+
+@pytest.mark.parametrize(
+    ("workload", "flags", "enough"),
+    [
+        pytest.param(
+            traffic(rate=40, duration_s=4, input_tokens=2500),
+            {"model": "Qwen/Qwen3-30B-A3B", "gpus": ["A100"]},
+            16,
+            id="steps with no prompt read few experts",
+        ),
+        pytest.param(
+            every(10, 200, 0.1, (200, 6000), (200, 5)),
+            {"tpot": "30ms", "gpus": ["L40S"]},
+            7,
+            id="long answers go on after the last arrival",
+        ),
+        pytest.param(
+            every(5, 200, 0.05, (30_000, 20), (100, 20)),
+            {"ttft": "6s", "tpot": "200ms", "percentile": 50, "gpus": ["A100"]},
+            3,
+            id="those that miss may be the heaviest",
+        ),
+    ],
+)
+def test_the_bound_allows_for_uneven_traffic(workload, flags, enough):
+    asked = question(workload, tps=["1"], **flags)
+    judge = planning._judge_for(asked)
+    layouts = layouts_for(asked, judge.demand)
+    layout = next(k for k in layouts if outcome(asked, (Part(k, enough),)).holds)
+    assert judge.capacity(layout).least_replicas(judge.demand) <= enough
+
+
 def test_the_cache_bounds_a_fleet_as_compute_does():
     long_answers = traffic(rate=20, duration_s=2, input_tokens=2000, output_tokens=2000)
     asked = question(long_answers, tpot="10s", gpus=["RTX-4090"], tps=["1"])
     judge = planning._judge_for(asked)
-    steady = replace(judge.demand, mean=judge.demand.mean._replace(requests_per_s=20))
+    steady = replace(judge.demand, required=[judge.demand.mean._replace(requests_per_s=20)])
     layout = layouts_for(asked, steady)[0]
     small = judge.capacity(layout).least_replicas(steady)
     roomy = replace(asked.gpus["RTX-4090"], memory_bytes=200 * 2**30)
@@ -189,3 +226,18 @@ def test_no_room_to_grow_is_claimed_where_a_speedup_would_add_no_load():
     [plan] = planned(asked).planning.plans
     assert plan.max_load == 1
     assert any("may bear more" in note for note in plan.notes)
+
+
+def test_the_load_of_conversations_is_their_peak_rate_and_not_the_speedup():
+    talks = generate("chat", rate=3, duration_s=200)
+    peak, doubled = (summarise_traffic(talks.sped_up(x)).peak_requests_per_s for x in (1, 2))
+    assert true_load(talks, 2) == pytest.approx(doubled / peak, rel=0.1)
+    assert true_load(talks, 2) < 1.8
+    assert true_load(traffic(), 2) == 2
+
+
+def test_a_fleet_that_holds_only_because_the_traffic_ends_says_so():
+    asked = question(traffic(), ttft="1h", tpot=None, gpus=["L4"], tps=["1"])
+    [plan] = planned(asked).planning.plans
+    assert (plan.gpus, plan.max_load) == (1, 1)
+    assert any("cannot keep up" in note for note in plan.notes)

@@ -1,5 +1,7 @@
 """What is said when nothing holds."""
 
+from dataclasses import replace
+
 import pytest
 
 from headway.workload import Call, Workload
@@ -56,3 +58,8 @@ def test_a_stock_that_is_too_small_is_told_what_would_do():
     assert f"takes {enough} x L40S" in shortfall.message
     none_to_spare = planned(question(traffic(), stock=["L40S=1"], spare="1")).planning
     assert "too small for one replica and 1 spare" in none_to_spare.shortfall.message
+
+
+def test_a_context_limit_of_the_users_own_is_not_blamed_on_the_model():
+    asked = replace(question(traffic(), **ONE_GPU), longest_allowed=500)
+    assert "Raise that engine argument" in planned(asked).planning.shortfall.message

@@ -66,6 +66,23 @@ def test_the_table_gives_the_verdict_and_owns_up_to_default_prices(cli, trace):
     assert "rough default" not in cli(ONE, CHAT, "--price H100=2").out
 
 
+@pytest.mark.parametrize(
+    ("flags", "notes"),
+    [
+        ("--percentile 90", ["--percentile does nothing without --ttft or --tpot."]),
+        (
+            "--tpot 1s --ttft-per-1k-tokens 1s",
+            ["--ttft-per-1k-tokens does nothing without --ttft."],
+        ),
+        ("--ttft 1s --tpot-min-tokens 9", ["--tpot-min-tokens does nothing without --tpot."]),
+        ("--price a100=1", ["The --price for A100 does nothing: that GPU is not used."]),
+        ("--ttft 1s --ttft-per-1k-tokens 1s --percentile 90 --price h100=1 --policy auto,", []),
+    ],
+)
+def test_a_flag_that_does_nothing_is_noted(cli, flags, notes):
+    assert cli(ONE, "--rate 1 --duration 2s --json", flags).json["notes"] == notes
+
+
 def test_a_seed_repeats_a_run(cli):
     first, again, other = (cli(ONE, CHAT, f"--json --seed {seed}").out for seed in (1, 1, 2))
     assert first == again != other
@@ -106,6 +123,8 @@ def test_a_fleet_file_is_read_and_flags_override_it(cli, fleet):
         (f"simulate fleet.yaml {CHAT}", "--config"),
         (f"simulate Qwen/Qwen3-8B {CHAT}", "--gpu"),
         (ONE, "--trace"),
+        (f"{ONE} trace.csv", "--trace FILE"),
+        (f"{ONE} {CHAT} --policy ,", "--policy"),
         (f"simulate Qwen/Qwen3-32B --gpu L40S {CHAT}", "--tp 2"),
         (f"simulate Qwen/Qwen3-32B --gpu H100 --engine-arg max-model-len=1M {CHAT}", "a lower"),
         (f"{ONE} {CHAT} --ttft 2", "with its unit"),

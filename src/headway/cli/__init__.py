@@ -50,9 +50,13 @@ def _run(arguments: list[str]) -> None:
         app = typer.Typer(
             add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
         )
-        app.command(context_settings={"help_option_names": ["-h", "--help"]})(
-            import_module(f"headway.cli.{name}").command
-        )
+        command = import_module(f"headway.cli.{name}").command
+        settings = {
+            "help_option_names": ["-h", "--help"],
+            # One that takes the context refuses them itself, with a hint.
+            "allow_extra_args": typer.Context in command.__annotations__.values(),
+        }
+        app.command(context_settings=settings)(command)
         app(args=arguments[1:], prog_name=f"headway {name}")
 
 

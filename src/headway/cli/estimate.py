@@ -161,7 +161,7 @@ def _split(given: Sequence[str] | None) -> list[str]:
             raise InputError(
                 f"{quote(text)}: commas separate values here. Write numbers without them."
             )
-    return [part.strip() for text in given or () for part in text.split(",")]
+    return [part.strip() for text in given or () for part in text.strip(", ").split(",")]
 
 
 def _pools(pools: Sequence[Pool], name: str | None) -> list[Pool]:

@@ -14,6 +14,7 @@ from headway.cli import options
 from headway.cli.options import option
 from headway.cli.workload_options import WorkloadOptions, with_workload_options
 from headway.config import Fleet, Overrides, Pool
+from headway.planner import commands
 from headway.planner.asking import Flags, ask
 from headway.planner.crew import Listener, Progress
 from headway.planner.files import FLEET_FILE, REPORT_FILE, check_folder, write_files
@@ -102,6 +103,8 @@ def command(
         min_saving=min_saving,
         prices=price or (),
         gpu_file=gpu_file,
+        traffic=traffic.as_typed(),
+        speedup=traffic.speedup_factor,
     )
     if out:
         check_folder(out)
@@ -125,8 +128,18 @@ def _save(out: Path | None, findings: Findings, is_quiet: bool) -> None:
         lines.append(f"Wrote {out / FLEET_FILE} and {out / REPORT_FILE}.")
     else:
         lines = [] if is_quiet else ["Add --out DIR for a fleet file and an HTML report."]
+    if command := _replay_command(out, findings):
+        lines += ["To repeat the best plan's replay:", f"  {command}"]
     if lines:
         print("", *lines, sep="\n", file=sys.stderr)
+
+
+def _replay_command(out: Path | None, findings: Findings) -> str | None:
+    question = findings.judge.question
+    if not findings.candidates:
+        return None
+    from_file = commands.from_file(question, str(out / FLEET_FILE)) if out else None
+    return commands.from_flags(question, findings.candidates[0]) or from_file
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -23,8 +22,25 @@ from headway.cli.options import (
 from headway.cli.workload_options import WorkloadOptions, with_workload_options
 from headway.config import Fleet, Overrides, Pool
 from headway.report.simulations import describe
-from headway.simulator import replay, scenario_for, summarise
-from headway.simulator.api import on_gpu, priced_gpus, read_fleet_flags, read_goal, with_goal
+from headway.simulator import Scenario, replay, scenario_for, summarise
+from headway.simulator.api import (
+    goals_of,
+    listed,
+    on_gpu,
+    on_idle_goal,
+    on_idle_prices,
+    priced_gpus,
+    read_fleet_flags,
+    read_goal,
+    with_goal,
+)
+from headway.simulator.result import Simulation
+
+_AS_IN_FILE = (None,)
+_UNTUNED = (
+    "The engine has its own limits here, and a long prompt stalls the answers beside it. If this "
+    "fleet is from `headway plan`, give its engine_args with --engine-arg, or its --config."
+)
 
 
 @with_workload_options
@@ -100,8 +116,8 @@ def command(
     )
     gpus = priced_gpus(gpu_file, price or ())
     scenarios = []
-    for gpu_name in _listed(gpu):
-        for policy_name in _listed(policy):
+    for gpu_name in listed(gpu) or _AS_IN_FILE:
+        for policy_name in listed(policy) or _AS_IN_FILE:
             flags.set(Fleet, "policy", "--policy", policy_name)
             fleet = on_gpu(with_goal(read_fleet_flags(config, flags), goal), gpu_name)
             scenarios.append(
@@ -109,7 +125,13 @@ def command(
             )
     workload = traffic.load()
     gc.freeze()  # the collector would otherwise walk the whole trace again, and at exit
-    results = [summarise(replay(scenario, workload)) for scenario in scenarios]
+    used = {each.deployment.gpu.name for scenario in scenarios for each in scenario.pools}
+    idle = [*on_idle_goal(goal, goals_of(scenarios[0])), *on_idle_prices(price or (), gpus, used)]
+    results = []
+    for scenario in scenarios:
+        result = summarise(replay(scenario, workload))
+        hint = [_UNTUNED] if not (config or engine_arg) and _is_stalled(scenario, result) else []
+        results.append(dataclasses.replace(result, notes=(*result.notes, *idle, *hint)))
     if as_json:
         runs = [dataclasses.asdict(result) for result in results]
         print(json.dumps({"runs": runs} if len(runs) > 1 else runs[0]))
@@ -117,7 +139,9 @@ def command(
         print(describe(results, scenarios[0], workload.name))
 
 
-def _listed(given: Sequence[str] | None) -> Sequence[str | None]:
-    """Each name once. `None` leaves the choice to the fleet file."""
-    names = [part.strip() for text in given or () for part in text.split(",")]
-    return list(dict.fromkeys(names)) if names else [None]
+def _is_stalled(scenario: Scenario, result: Simulation) -> bool:
+    """Whether the goal is missed with most answers quick enough, and the slowest not."""
+    [goal], tpot = goals_of(scenario), result.tpot_ms
+    if result.slo_met or not (goal.tpot_s and tpot.p50 and tpot.p99):
+        return False
+    return tpot.p50 <= 1e3 * goal.tpot_s < tpot.p99

@@ -7,7 +7,7 @@ def command(model: ..., *, traffic: WorkloadOptions, as_json: AsJson = False) ->
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
@@ -104,6 +104,19 @@ class WorkloadOptions:
     def seed_number(self) -> int:
         return int(self._parsed(_FOR_EITHER).get("seed", 0))
 
+    def as_typed(self) -> list[str]:
+        """For another command to use the same traffic."""
+        words = []
+        for name in self._given([field.name for field in fields(self)]):
+            value = getattr(self, name)
+            for each in value if isinstance(value, list) else [value]:
+                words += [_flag(name)] if each is True else [_flag(name), str(each)]
+        return words
+
+    @property
+    def speedup_factor(self) -> float:
+        return float(self._parsed(_FOR_EITHER).get("speedup", 1.0))
+
     def load(self) -> Workload:
         reading, generating = self._parsed(_FOR_READING), self._parsed(_FOR_GENERATING)
         either = self._parsed(_FOR_EITHER)
@@ -125,10 +138,10 @@ class WorkloadOptions:
             )
         if "pause_s" in either:
             workload = workload.with_pauses_up_to(either["pause_s"])
-        return workload.sped_up(either.get("speedup", 1.0))
+        return workload.sped_up(self.speedup_factor)
 
-    def _given(self, parsers: _Parsers) -> list[str]:
-        return [name for name in parsers if getattr(self, name) not in (None, False, [])]
+    def _given(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if getattr(self, name) not in (None, False, [])]
 
     def _parsed(self, parsers: _Parsers) -> dict[str, Any]:
         arguments = {}
@@ -151,7 +164,8 @@ def _flag(name: str) -> str:
 
 
 def with_workload_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer a flag for each field in place of the `WorkloadOptions` parameter."""
+    """Shows typer a flag for each field in place of the `WorkloadOptions` parameter. A spare
+    argument, which is most often a trace, is refused here."""
     keyword = inspect.Parameter.KEYWORD_ONLY
     flags = [
         inspect.Parameter(field.name, keyword, default=field.default, annotation=field.type)
@@ -160,9 +174,15 @@ def with_workload_options(command: Callable[..., None]) -> Callable[..., None]:
     own = inspect.signature(command).parameters.values()
     [name] = [parameter.name for parameter in own if parameter.annotation is WorkloadOptions]
     parameters = [p for one in own for p in (flags if one.name == name else [one])]
+    parameters.append(inspect.Parameter("context", keyword, annotation=typer.Context))
 
     @wraps(command)
-    def expanded(**given: Any) -> None:
+    def expanded(context: typer.Context, **given: Any) -> None:
+        if context.args:
+            raise InputError(
+                f"{quote(context.args[0])} is one argument too many. Give one trace, as "
+                "--trace FILE, and each other value after its own flag."
+            )
         options = WorkloadOptions(**{flag.name: given.pop(flag.name) for flag in flags})
         command(**given, **{name: options})
 

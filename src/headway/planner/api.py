@@ -60,6 +60,7 @@ def plan(
         ttft_per_1k_tokens=ttft_per_1k_tokens,
         tpot_min_tokens=tpot_min_tokens,
     )
+    factor = read_flag("speedup", str(speedup), values.number(1e-6, 1e6))
     flags = Flags(
         overrides,
         goal,
@@ -73,8 +74,9 @@ def plan(
         min_saving=None if min_saving is None else str(min_saving),
         prices=_typed(price),
         gpu_file=gpu_file,
+        traffic=["--trace", os.fspath(trace), *(["--speedup", str(factor)] * (factor != 1))],
+        speedup=factor,
     )
-    factor = read_flag("speedup", str(speedup), values.number(1e-6, 1e6))
     if out is not None:
         check_folder(Path(out))
     question = ask(flags, lambda: read_trace(Path(trace)).sped_up(factor))

@@ -18,7 +18,7 @@ from headway.perf.engine_args import apply_engine_args
 from headway.planner.layouts import ENGINES, PLANNED_ARGUMENTS
 from headway.planner.question import MIN_SAVING, OBJECTIVES, Question
 from headway.simulator import engine_spec
-from headway.simulator.api import priced_gpus, with_goal
+from headway.simulator.api import listed, on_idle_goal, on_idle_prices, priced_gpus, with_goal
 from headway.workload import Workload
 
 T = TypeVar("T")
@@ -41,6 +41,8 @@ class Flags:
     min_saving: str | None = None
     prices: Sequence[str] = ()
     gpu_file: str | os.PathLike[str] | None = None
+    traffic: Sequence[str] = ()  # the flags that chose it, word by word
+    speedup: float = 1.0
 
 
 def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
@@ -51,17 +53,22 @@ def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
     shape = find_model(pool.model)
     objective = read_flag("--objective", flags.objective or "cost", values.one_of(*OBJECTIVES))
     catalogue = priced_gpus(flags.gpu_file, flags.prices)
-    stock = dict(_stock(text, catalogue) for text in _listed(flags.stock))
-    named = [find_gpu(name, catalogue) for name in [*_listed(flags.gpus), *stock]]
+    stock = dict(_stock(text, catalogue) for text in listed(flags.stock))
+    named = [find_gpu(name, catalogue) for name in [*listed(flags.gpus), *stock]]
     gpus, objective, notes = _priced(named or list(catalogue), objective)
-    tps = tuple(read_flag("--tp", text, values.whole(1, 1024)) for text in _listed(flags.tps))
+    tps = tuple(read_flag("--tp", text, values.whole(1, 1024)) for text in listed(flags.tps))
     allowed = [
-        read_flag("--precision", p, values.one_of(*PRECISIONS)) for p in _listed(flags.precisions)
+        read_flag("--precision", p, values.one_of(*PRECISIONS)) for p in listed(flags.precisions)
     ]
     precisions = tuple(dict.fromkeys(allowed)) or (pool.precision,)
     longest = _check_engine(pool, shape, gpus[0], tps, precisions)
     spare = read_flag("--spare", flags.spare or "0", values.whole(0, 64))
     saving = read_flag("--min-saving", flags.min_saving or str(MIN_SAVING), values.number(0, 1))
+    assert base.slo
+    idle = [
+        *on_idle_goal(flags.goal, [base.slo]),
+        *on_idle_prices(flags.prices, catalogue, [gpu.name for gpu in gpus]),
+    ]
     return Question(
         base=base,
         shape=shape,
@@ -74,7 +81,10 @@ def ask(flags: Flags, load_workload: Callable[[], Workload]) -> Question:
         spare=spare,
         min_saving=saving,
         longest_allowed=longest,
-        notes=notes,
+        notes=(*notes, *idle),
+        is_from_file=flags.config is not None,
+        replay_flags=_replay_flags(flags),
+        speedup=flags.speedup,
         workload=load_workload(),
     )
 
@@ -161,8 +171,10 @@ def _stock(text: str, catalogue: tuple[Gpu, ...]) -> tuple[str, int]:
     return find_gpu(name, catalogue).name, read_flag("--stock", count, values.whole(0, 10**6))
 
 
-def _listed(given: Sequence[str]) -> list[str]:
-    return [part.strip() for text in given for part in text.split(",")]
+def _replay_flags(flags: Flags) -> tuple[str, ...]:
+    prices = [word for price in flags.prices for word in ("--price", price)]
+    gpu_file = ["--gpu-file", os.fspath(flags.gpu_file)] if flags.gpu_file else []
+    return *flags.traffic, *prices, *gpu_file
 
 
 def read_flag(flag: str, text: str, parse: Callable[[str], T]) -> T:

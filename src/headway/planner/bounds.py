@@ -3,7 +3,9 @@
 A queue is stable only if requests leave as fast as they come. Spread perfectly evenly, a replica
 that decodes B answers also prefills `B * new / output` tokens in each step, and ends `B / output`
 requests. Its rate grows with B, until the KV cache is full, the engine's limits are reached, or
-the step is longer than the TPOT limit. Real traffic is uneven, so a real replica bears less.
+the step is longer than the TPOT limit. Real traffic is uneven, so a real replica mostly
+bears less. With experts it can bear more: a step with a prompt in it reads them all, and one
+without reads few. So a step is taken at the quicker of prompts spread evenly and prompts bunched.
 """
 
 import math
@@ -37,13 +39,13 @@ class Capacity:
 
     def least_replicas(self, demand: Demand, role: str = "both") -> int:
         """Fewer cannot hold. The requests that may miss are taken to cost nothing."""
-        needs = []
-        for mix, count in ((demand.mean, len(demand.asks)), (demand.peak, len(demand.peak_asks))):
-            served = max(0.0, 1 - demand.allowed_misses / count)
-            step_s = self._tpot_s(mix)
-            rate = self._rate(_for_role(mix, role), step_s, self._room(mix.held_tokens))
-            needs.append(_GIVE * served * mix.requests_per_s / rate)
-        return max(1, math.ceil(max(needs)))
+        needs = [mix.requests_per_s / self.most_rate(mix, role) for mix in demand.required]
+        return math.ceil(max([1.0, *needs]))
+
+    def most_rate(self, mix: Mix, role: str) -> float:
+        """Requests a second."""
+        room = self._room(mix.held_tokens)
+        return self._rate(_for_role(mix, role), self._tpot_s(mix), room) / _GIVE
 
     def likely_replicas(self, mix: Mix, role: str = "both") -> float:
         idle_s = self._model.step_s(1, mix.context_tokens)
@@ -118,17 +120,27 @@ class Capacity:
         low, high = 1.0, max(1.0, min(room, tokens / per_decode))
         if not mix.output_tokens:
             return max(1.0, tokens / per_decode)
-        if self._model.step_s(*self._step(mix, high)) <= step_s:
+        if self._mean_step_s(mix, high) <= step_s:
             return high
         for _ in range(10):
             middle = math.sqrt(low * high)
-            is_quick = self._model.step_s(*self._step(mix, middle)) <= step_s
+            is_quick = self._mean_step_s(mix, middle) <= step_s
             low, high = (middle, high) if is_quick else (low, middle)
         return high
 
     def _rate_at(self, mix: Mix, decodes: float) -> float:
         ended = decodes / max(1.0, mix.output_tokens)
-        return ended / self._model.step_s(*self._step(mix, decodes))
+        return ended / self._mean_step_s(mix, decodes)
+
+    def _mean_step_s(self, mix: Mix, decodes: float) -> float:
+        riders, context, prefill, attended, prompts = self._step(mix, decodes)
+        even_s = self._model.step_s(riders, context, prefill, attended, prompts)
+        chunk = self.deployment.batch_tokens * self.deployment.lanes - riders
+        if not riders or not 0 < prefill < chunk:
+            return even_s
+        share = prefill / chunk
+        full_s = self._model.step_s(riders, context, chunk, attended, prompts)
+        return min(even_s, share * full_s + (1 - share) * self._model.step_s(riders, context))
 
     def _step(self, mix: Mix, decodes: float) -> Step:
         ended = decodes / max(1.0, mix.output_tokens)

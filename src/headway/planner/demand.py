@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from msgspec import structs
 from headway.config import Slo
 from headway.workload import Call, Workload
 from headway.workload.model import NOMINAL_TPOT_S
+from headway.workload.summary import ideal_hits
 
 # Measured: a replay spends about as long on this many prompt blocks as on one request.
 _BLOCKS_PER_REQUEST = 100
@@ -73,6 +74,7 @@ class Demand:
     mean: Mix
     peak: Mix
     peak_asks: list[Ask]
+    required: list[Mix]  # the whole and the peak, each less the heaviest of those that may miss
     largest_burst: int  # the most that arrive within one second
     hardest: list[Ask]  # the asks, by how far each is from its TTFT limit at any one speed
     stretch: Workload | None  # where a fleet that fails is quickest to show it
@@ -91,6 +93,7 @@ def demand_of(workload: Workload, goal: Slo, context_tokens: int | None) -> Dema
     allowed = int(len(every) * (100 - goal.percentile) / 100 + 1e-9)
     count = max(_STRETCH_LEAST_REQUESTS, 4 * allowed, int(_STRETCH_SHARE * len(asks)))
     peak = _busiest(asks, count)
+    lighter = [_without_heaviest(some, max(0, allowed - too_long)) for some in (asks, peak)]
     return Demand(
         workload=workload,
         allowed_misses=allowed,
@@ -100,6 +103,7 @@ def demand_of(workload: Workload, goal: Slo, context_tokens: int | None) -> Dema
         mean=Mix.of(asks, _seconds_for(asks, goal)),
         peak=Mix.of(peak, _seconds_for(peak, goal)),
         peak_asks=peak,
+        required=[Mix.of(some, _seconds_for(some, goal)) for some in lighter if some],
         largest_burst=max(Counter(int(ask.at_s) for ask in asks).values()),
         hardest=sorted(
             asks, key=lambda ask: -ask.new_tokens / ttft_limit_s(goal, ask.input_tokens)
@@ -122,7 +126,7 @@ def busiest_excerpt(workload: Workload, goal: Slo, size: float) -> Workload:
 
 def _asks(workload: Workload, goal: Slo) -> list[Ask]:
     """In the order of `workload.calls()`."""
-    asks, cached = [], _cached_tokens(workload)
+    asks, cached = [], ideal_hits(workload)
     for calls in workload.conversations:
         now = 0.0
         for call in calls:
@@ -133,28 +137,25 @@ def _asks(workload: Workload, goal: Slo) -> list[Ask]:
     return asks
 
 
-def _cached_tokens(workload: Workload) -> Iterator[int]:
-    seen: set[int] = set()
-    for call in workload.calls():
-        blocks = workload.blocks(call)
-        depth = bisect_left(blocks.keys, True, key=lambda key: key not in seen)
-        yield int(blocks.ends[depth - 1]) if depth else 0
-        seen.update(blocks.keys[depth:])
-
-
 def _part(workload: Workload, first: int, last: int) -> Workload:
     return structs.replace(workload, conversations=workload.conversations[first:last]).excerpt(0.0)
 
 
 def _seconds_for(asks: Sequence[Ask], goal: Slo) -> float:
-    """The time in which they must be served: that of their arrival, and what the last may take."""
-    answer_s = sum(ask.output_tokens for ask in asks) / len(asks) * (goal.tpot_s or 1.0)
+    """The time in which they must be served: that of their arrival, and what the last may take.
+    Long answers hold most of the tokens and may take longest, so the mean is over tokens."""
+    lengths = [ask.output_tokens for ask in asks]
+    answer_s = sum(length**2 for length in lengths) / sum(lengths) * (goal.tpot_s or 1.0)
     wait_s = ttft_limit_s(goal, max(ask.input_tokens for ask in asks)) if goal.ttft_s else 300.0
     return asks[-1].at_s - asks[0].at_s + wait_s + answer_s
 
 
 def _work(ask: Ask) -> float:
     return ask.new_tokens + _OUTPUT_WEIGHT * ask.output_tokens
+
+
+def _without_heaviest(asks: list[Ask], count: int) -> list[Ask]:
+    return sorted(sorted(asks, key=_work, reverse=True)[count:])
 
 
 def _busiest(asks: list[Ask], count: int) -> list[Ask]:
@@ -189,6 +190,6 @@ def _stretch(workload: Workload, asks: list[Ask], count: int) -> Workload | None
     stretch = _part(workload, first, last)
     skipped = sum(map(len, workload.conversations[:first]))
     warm = asks[skipped : skipped + stretch.requests]
-    cold = sum(ask.input_tokens for ask in warm) - sum(_cached_tokens(stretch))
+    cold = sum(ask.input_tokens for ask in warm) - sum(ideal_hits(stretch))
     is_fair = cold <= _COLD_PREFILL * sum(ask.new_tokens for ask in warm)
     return stretch if is_fair and 2 * stretch.requests <= len(asks) else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from headway.config.fleet import Expect
 from headway.config.writer import format_fleet
 from headway.errors import HeadwayError, InputError
-from headway.planner import words
+from headway.planner import commands, words
 from headway.planner.planning import Findings
 from headway.planner.report import html_report
 from headway.planner.trials import Case
@@ -62,8 +62,9 @@ def _fleet_file(findings: Findings) -> str:
     fleet = question.fleet(candidate)
     fleet = replace(fleet, pools=tuple(replace(pool, expect=expect) for pool in fleet.pools))
     comment = (
-        f"From headway plan, for {printable(workload.name)}.\n"
-        f"In simulation, {words.share(plan.slo_attainment)} of requests meet the goal."
+        f"From headway plan, for {printable(words.traffic(question))}.\n"
+        f"In simulation, {words.share(plan.slo_attainment)} of requests meet the goal:\n"
+        f"  {commands.from_file(question, FLEET_FILE)}"
     )
     return format_fleet(fleet, comment)
 

@@ -16,9 +16,8 @@ from headway.simulator import engine_spec
 ENGINES = ("vllm", "sglang", "llamacpp")  # those that are both modelled and launched
 _STAGES = "pipeline-parallel-size"
 _STEP_TOKENS = {"vllm": "max-num-batched-tokens", "sglang": "chunked-prefill-size"}
-PLANNED_ARGUMENTS = frozenset(
-    {_STAGES, *_STEP_TOKENS.values(), *CONTEXT_ARGUMENT.values(), "max-num-seqs", "parallel"}
-)
+_BATCH_LIMITS = (*_STEP_TOKENS.values(), "max-num-seqs", "parallel")
+PLANNED_ARGUMENTS = frozenset({_STAGES, *CONTEXT_ARGUMENT.values(), *_BATCH_LIMITS})
 _STEP_SIZES = (256, 512, 1024, 2048, 4096, 8192)
 _SEQUENCES = 256  # vLLM wants no more sequences than tokens in a step
 _SLOTS = (4, 16)  # llama.cpp's default comes first
@@ -47,6 +46,12 @@ def layouts_for(question: Question, demand: Demand) -> list[Layout]:
         for precision in question.precisions
         for layout in _spreads(question, demand, Layout(gpu, 1, 1, precision))
     ]
+
+
+def batch_limits(question: Question, layout: Layout) -> list[str]:
+    """Those that the planner chose, and the user has not overruled."""
+    chosen = set(_BATCH_LIMITS) - set(question.pool.engine_args)
+    return [f"{name}={value}" for name, value in layout.limits if name in chosen]
 
 
 def doubts(question: Question, layout: Layout) -> list[str]:

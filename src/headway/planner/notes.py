@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 from headway.planner import stress, words
-from headway.planner.layouts import doubts
+from headway.planner.layouts import batch_limits, doubts
 from headway.planner.question import MIN_SAVING, Layout
 from headway.planner.trials import Judge, Trial
 from headway.report.table import figure
 from headway.workload import Workload
 
+UNTUNED_REACH = 2  # times the best plan's score, beyond which no untuned fleet is looked for
 _FEW_MISSES = 5
 _SHORT_S = 60
+_MEASURES = {"cost": "cost", "energy": "energy", "gpus": "GPUs"}
 _GEFORCE = re.compile(r"RTX-[0-9]0[5-9]0")
 _LOADED_AS = ("bf16", "fp16", "fp32", "fp8")  # an engine converts to these as it loads
 
@@ -20,14 +22,8 @@ def on_traffic(judge: Judge, layouts: Sequence[Layout]) -> Iterator[str]:
     question, demand = judge.question, judge.demand
     yield from question.notes
     yield from question.workload.notes
-    requests, percentile = question.workload.requests, question.goal.percentile
-    seconds = demand.asks[-1].at_s
-    if seconds < _SHORT_S or (demand.allowed_misses < _FEW_MISSES and percentile < 100):
-        yield (
-            f"With {words.counted(requests, 'request')} in {figure(seconds)} s, of which "
-            f"{demand.allowed_misses:,} may miss, this is too little traffic to size a fleet by. "
-            "Plan again from a longer trace that holds your busiest hour."
-        )
+    yield from filter(None, [on_scarcity(judge)])
+    requests = question.workload.requests
     if 0 < demand.too_long <= demand.allowed_misses:
         yield (
             f"Longer than the model's context, and so counted as misses: "
@@ -44,6 +40,18 @@ def on_traffic(judge: Judge, layouts: Sequence[Layout]) -> Iterator[str]:
                 f"{fastest.deployment.gpus} x {fastest.deployment.gpu.name}. They count as misses; "
                 "--ttft-per-1k-tokens gives long prompts more time."
             )
+
+
+def on_scarcity(judge: Judge) -> str | None:
+    workload, allowed = judge.question.workload, judge.demand.allowed_misses
+    seconds = max(workload.nominal_times_s())
+    if seconds >= _SHORT_S and (allowed >= _FEW_MISSES or judge.question.goal.percentile == 100):
+        return None
+    return (
+        f"With {words.counted(workload.requests, 'request')} in {figure(seconds)} s, of which "
+        f"{allowed:,} may miss, this is too little traffic to size a fleet by. Plan again from a "
+        "longer trace that holds your busiest hour."
+    )
 
 
 def on_excerpt(workload: Workload, excerpt: Workload) -> str:
@@ -86,20 +94,45 @@ def on_slight_saving(judge: Judge, several: Trial, single: Trial) -> str:
     )
 
 
+def on_untuned(judge: Judge, gpu: str, found: Sequence[Trial]) -> str:
+    if found:
+        return f"{_offer(judge, found[0])} holds with the engine's own batch limits."
+    within = " and the stock" if judge.question.stock else ""
+    return (
+        f"With the engine's own batch limits, no fleet of {gpu} was found to hold within "
+        f"{UNTUNED_REACH} times the best plan's {_MEASURES[judge.question.objective]}{within}."
+    )
+
+
 def _offer(judge: Judge, trial: Trial) -> str:
     fleet = judge.question.with_spares(trial.candidate)
     usd = judge.question.usd_per_month(fleet)
     return words.fleet(fleet) + ("" if usd is None else f", at {words.dollars(usd)} a month,")
 
 
-def on_plan(judge: Judge, trial: Trial, max_load: float) -> Iterator[str]:
+def on_plan(judge: Judge, trial: Trial, speedup: float, untuned: Trial | None) -> Iterator[str]:
+    """`speedup` is the highest that it held."""
     question, candidate = judge.question, trial.candidate
+    if not (untuned and untuned.holds):
+        limits = (limit for part in candidate for limit in batch_limits(question, part.layout))
+        then = "the model does not fit"
+        if untuned:
+            then = f"{words.share(untuned.attainment)} of requests meet the goal"
+        yield (
+            f"It holds only with {' and '.join(dict.fromkeys(limits))}. With the engine's own "
+            f"batch limits, {then}."
+        )
     if outside := stress.extrapolations(judge, candidate):
         yield f"No measurement checks the estimate for: {'; '.join(outside)}."
-    if max_load >= stress.load_ceiling(judge):
+    if stress.lasting_load(judge, candidate) < 1:
         yield (
-            f"It may bear more than {max_load:.2f} times the load. A higher one takes traffic "
-            "that goes on arriving for longer, or more of it."
+            "It cannot keep up with this rate, and holds only because the traffic ends. Plan "
+            "again from a longer trace."
+        )
+    elif speedup >= stress.load_ceiling(judge, candidate):
+        yield (
+            f"It may bear more than {stress.true_load(question.workload, speedup):.2f} times the "
+            "load. To test that takes traffic that goes on arriving for longer."
         )
     for part in candidate:
         capacity = judge.capacity(part.layout)

@@ -1,5 +1,6 @@
 """The steps from a question to its answer."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,7 @@ class Findings:
     judge: Judge
     candidates: list[Candidate] = field(default_factory=list)  # of each plan
     layouts: int = 0
+    most_speedup: float = 1.0  # that the best plan held
 
 
 def find_plans(question: Question, listener: Listener, *, for_charts: bool = False) -> Findings:
@@ -47,17 +49,20 @@ def find_plans(question: Question, listener: Listener, *, for_charts: bool = Fal
     remarks = list(notes.on_traffic(judge, layouts))
     found: list[Trial] = []
     plans: list[Plan] = []
+    speedup = 1.0
     lack = shortfall.without_replay(judge, layouts)
     if not lack:
         is_large = replay_size(list(question.workload.calls())) > LARGE_TRACE
         shortlist = _shortlist(judge, layouts, listener, remarks) if is_large else None
         with _crew(judge, listener) as crew:
             found, lack = _choose(crew, layouts, shortlist, remarks)
-            plans = _assess(crew, found, for_charts)
+            plans, speedup = _assess(crew, found, layouts, for_charts)
+            if plans and _needs_tuning(plans[0], question):
+                remarks.append(_without_tuning(crew, found[0], layouts, is_large))
     planning = Planning(
         objective=question.objective, plans=tuple(plans), shortfall=lack, notes=tuple(remarks)
     )
-    return Findings(planning, judge, [trial.candidate for trial in found], len(layouts))
+    return Findings(planning, judge, [trial.candidate for trial in found], len(layouts), speedup)
 
 
 def _judge_for(question: Question) -> Judge:
@@ -146,22 +151,48 @@ def _settle(crew: Crew, found: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in settled if best[group_of(trial.candidate)] is trial]
 
 
-def _assess(crew: Crew, found: Sequence[Trial], for_charts: bool) -> list[Plan]:
+def _needs_tuning(plan: Plan, question: Question) -> bool:
+    return 100 * plan.attainment_at_engine_defaults + 1e-9 < question.goal.percentile
+
+
+def _without_tuning(crew: Crew, best: Trial, layouts: Sequence[Layout], is_large: bool) -> str:
+    """On the same type of GPU, and of a large trace with the same replicas too."""
+    judge, own = crew.judge, best.candidate[0].layout
+    alike = [k for k in layouts if not k.tuning and k.gpu == own.gpu]
+    alike = [k for k in alike if k.precision == own.precision and (k.tp == own.tp or not is_large)]
+    score = replace(judge.question, spare=0).score(best.candidate, best.watts)[0]
+    search = Search(crew, 1, (notes.UNTUNED_REACH * score, math.inf))
+    search.try_single_pools("Searching with the engine's own limits", alike)
+    return notes.on_untuned(judge, own.gpu, search.plans)
+
+
+def _assess(
+    crew: Crew, found: Sequence[Trial], layouts: Sequence[Layout], for_charts: bool
+) -> tuple[list[Plan], float]:
+    """With the highest speedup that the best holds."""
     tests = (stress.pessimistic, stress.highest_load, stress.after_loss)
     jobs: list[tuple[Any, Job]] = [
         ((trial.case, test), (test, (trial.candidate,))) for test in tests for trial in found
     ]
+    jobs += [((t.case, stress.untuned), (stress.untuned, (t.candidate, layouts))) for t in found]
     results = dict(crew.run("Testing load, loss and error", len(jobs), jobs))
-    plans = [_plan(crew.judge, t, *(results[t.case, test] for test in tests)) for t in found]
+    every = (*tests, stress.untuned)
+    plans = [_plan(crew.judge, t, *(results[t.case, test] for test in every)) for t in found]
+    speedup = results[found[0].case, stress.highest_load].case.load if found else 1.0
     if plans and for_charts:
-        cases = stress.cases_to_chart(crew.judge, found[0].candidate, plans[0].max_load)
+        cases = stress.cases_to_chart(crew.judge, found[0].candidate, speedup)
         extra = [(None, (Judge.trial, (case,))) for case in cases]
         list(crew.run("Replaying for the report", len(extra), extra))
-    return plans
+    return plans, speedup
 
 
 def _plan(
-    judge: Judge, trial: Trial, slow: Trial | None, loaded: Trial, lost: Trial | None
+    judge: Judge,
+    trial: Trial,
+    slow: Trial | None,
+    loaded: Trial,
+    lost: Trial | None,
+    untuned: Trial | None,
 ) -> Plan:
     question, result, candidate = judge.question, trial.result, trial.candidate
     usd = question.usd_per_month(candidate)
@@ -188,12 +219,13 @@ def _plan(
         slo_attainment=trial.attainment,
         ttft_ms=result.ttft_ms,
         tpot_ms=result.tpot_ms,
-        max_load=loaded.case.load,
+        attainment_at_engine_defaults=untuned.attainment if untuned else 0.0,
+        max_load=stress.true_load(question.workload, loaded.case.load),
         survives_loss=bool(lost and lost.holds),
         attainment_after_loss=lost.attainment if lost else 0.0,
         pessimistic=pessimistic,
         extrapolated=tuple(stress.extrapolations(judge, candidate)),
-        notes=tuple(dict.fromkeys(notes.on_plan(judge, trial, loaded.case.load))),
+        notes=tuple(dict.fromkeys(notes.on_plan(judge, trial, loaded.case.load, untuned))),
     )
 
 

@@ -27,6 +27,11 @@ class Layout(NamedTuple):
     limits: tuple[tuple[str, int], ...] = ()  # engine arguments that the planner chose
     tuning: int = 0  # which of the batchings that are searched; 0 is the engine's own
 
+    @property
+    def untuned(self) -> "Layout":
+        """What it has in common with its other batchings."""
+        return self._replace(limits=(), tuning=0)
+
 
 class Part(NamedTuple):
     """One pool of a candidate."""
@@ -92,6 +97,9 @@ class Question:
     min_saving: float = MIN_SAVING
     longest_allowed: int | None = None  # by an engine argument of the user's
     notes: tuple[str, ...] = ()
+    is_from_file: bool = False
+    replay_flags: tuple[str, ...] = ()  # that give `simulate` the same traffic, GPUs and prices
+    speedup: float = 1.0  # which the workload already has
 
     @property
     def goal(self) -> Slo:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from headway import __version__
-from headway.planner import text, words
+from headway.planner import notes, text, words
 from headway.planner.planning import Findings
 from headway.planner.question import MONTH_H, Candidate, Question, replicas_of
 from headway.planner.result import Plan
-from headway.planner.stress import LOAD_STEP, load_ceiling
+from headway.planner.stress import LOAD_STEP, load_ceiling, true_load
 from headway.planner.trials import Trial
 from headway.report.charts import Axis, Point, Rule, Series, chart, legend
 from headway.report.page import render
@@ -42,10 +42,10 @@ def html_report(findings: Findings, fleet_file: str) -> str:
         _TEMPLATE,
         version=__version__,
         model=question.pool.model,
-        headline=_typeset(words.hardware(best.pools)) + price,
+        headline=_typeset(words.names(plans)[0]) + price,
         lead=_typeset(_lead(question, best)),
         figures=_figures(best),
-        risks=[_growth(best, load_ceiling(findings.judge)), _loss(best), _error(best)],
+        risks=[_growth(findings), _loss(best), _error(best)],
         warnings=list(_warnings(findings)),
         cost_charts=_cost_charts(findings),
         cost_legend=legend([_kind(candidate) for candidate in findings.candidates]),
@@ -53,7 +53,8 @@ def html_report(findings: Findings, fleet_file: str) -> str:
         traffic=_traffic(question),
         traffic_charts=traffic_charts(question.workload),
         searched=f"The best of {words.counted(findings.layouts, 'kind')} of replica on "
-        f"{words.counted(len(question.gpus), 'type')} of GPU, with at most one plan for each type.",
+        f"{words.counted(len(question.gpus), 'type')} of GPU, with at most one plan for each type"
+        f"{' and precision' if len(question.precisions) > 1 else ''}.",
         table=text.comparison(plans, question.spare),
         assumptions=list(_assumptions(findings)),
         fleet_file=fleet_file,
@@ -73,9 +74,12 @@ def _lead(question: Question, plan: Plan) -> str:
     if goal.tpot_s:
         limits.append(f"take at most {format_seconds(goal.tpot_s)} a token")
     spares = f", of which {question.spare * len(plan.pools)} to spare" if question.spare else ""
+    rate = summarise(question.workload).requests_per_s
+    traffic = f"At {figure(rate)} requests a second, it" if rate else "It"
     return (
         f"{words.BEST[question.objective]} found for the goal that {goal.percentile:g}% of answers "
-        f"{' and '.join(limits)}. It runs {' and '.join(map(words.pool, plan.pools))}{spares}."
+        f"{' and '.join(limits)}. {traffic} takes {' and '.join(map(words.pool, plan.pools))}"
+        f"{spares}."
     )
 
 
@@ -94,11 +98,11 @@ def _figures(plan: Plan) -> list[tuple[str, str, str]]:
     ]
 
 
-def _growth(plan: Plan, ceiling: float) -> _Risk:
-    load, step = plan.max_load, f"{LOAD_STEP - 1:.0%}"
+def _growth(findings: Findings) -> _Risk:
+    load, step = findings.planning.plans[0].max_load, f"{LOAD_STEP - 1:.0%}"
     answer = f"Holds {load - 1:.0%} more" if load < 2 else f"Holds {load:.1f} times as much"
     detail = f"Another {step} on top of that, and it misses the goal."
-    if load >= ceiling:
+    if findings.most_speedup >= load_ceiling(findings.judge, findings.candidates[0]):
         answer, detail = answer if load > 1 else "Not known", "This traffic cannot test for more."
     elif load == 1:
         answer, detail = "No room to grow", f"It misses the goal with {step} more traffic."
@@ -138,7 +142,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
     plan = findings.planning.plans[0]
     quote = " Prices are rough defaults, so get a quote." if plan.price_is_default else ""
     yield f"These are simulated figures. Test one replica before you commit to a fleet.{quote}"
-    yield from plan.notes
+    yield from filter(None, [notes.on_scarcity(findings.judge), *plan.notes])
 
 
 def _assumptions(findings: Findings) -> Iterator[str]:
@@ -160,19 +164,18 @@ def _assumptions(findings: Findings) -> Iterator[str]:
         "TTFT is the time to an answer's first token, and TPOT is its mean time for each later "
         f"one. The goal is {describe_goal(question.goal)}. Refused requests miss it."
     )
-    yield from findings.planning.notes
-    for plan in plans[1:]:
-        yield from (
-            f"{words.hardware(plan.pools)}: {n}" for n in plan.notes if n not in plans[0].notes
-        )
+    warned = notes.on_scarcity(findings.judge)
+    yield from (note for note in findings.planning.notes if note != warned)
+    for name, plan in zip(words.names(plans), plans, strict=True):
+        yield from (f"{name}: {note}" for note in plan.notes if note not in plans[0].notes)
 
 
 def _traffic(question: Question) -> str:
     summary = summarise(question.workload)
     rate = f", at {figure(summary.requests_per_s)} a second" if summary.requests_per_s else ""
     return (
-        f"{words.counted(summary.requests, 'request')} of {question.workload.name}{rate}. The mean "
-        f"prompt has {summary.input_tokens.mean:,.0f} tokens and the longest "
+        f"{words.counted(summary.requests, 'request')} of {words.traffic(question)}{rate}. The "
+        f"mean prompt has {summary.input_tokens.mean:,.0f} tokens and the longest "
         f"{summary.input_tokens.max:,.0f}. The mean answer has {summary.output_tokens.mean:,.0f}. "
         "The busiest stretch sets the size of the fleet."
     )
@@ -235,21 +238,22 @@ def _cost_charts(findings: Findings) -> Markup:
 
 def _load_chart(findings: Findings) -> Markup:
     best, goal = findings.candidates[0], findings.judge.question.goal
-    most = findings.planning.plans[0].max_load
+    most, workload = findings.most_speedup, findings.judge.question.workload
     trials = sorted(
         (trial for trial in _like(findings, best) if trial.candidate == best),
         key=lambda trial: trial.case.load,
     )
     points = [
         Point(
-            x=trial.case.load,
+            x=load,
             y=100 * trial.attainment,
-            label=f"Holds to {most:.2f}x" if trial.case.load == most else "",
-            tip=f"{trial.case.load:.2f} times the traffic: {words.share(trial.attainment)}",
+            label=f"Holds to {load:.2f}x" if trial.case.load == most else "",
+            tip=f"{load:.2f} times the traffic: {words.share(trial.attainment)}",
             is_hollow=not trial.holds,
             is_ringed=trial.case.load == most,
         )
         for trial in trials
+        for load in [true_load(workload, trial.case.load)]
     ]
     return chart(
         "Requests that meet the goal",

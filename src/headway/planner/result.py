@@ -43,6 +43,7 @@ class Plan:
     slo_attainment: float
     ttft_ms: Latency
     tpot_ms: Latency
+    attainment_at_engine_defaults: float
 
     max_load: float
     survives_loss: bool

@@ -37,11 +37,13 @@ def without_replay(judge: Judge, layouts: Sequence[Layout]) -> Shortfall | None:
         share = 1 - demand.too_long / question.workload.requests
         percentile = math.floor(share * 1000) / 10
         advice = f", or ask for less than --percentile {percentile:g}" if percentile > 1 else ""
+        is_own = context_tokens(question) != question.shape.max_context
+        remedy = "Raise that engine argument" if is_own else "Choose a model with a longer context"
         return Shortfall(
             limit="context",
             message=f"{words.counted(demand.too_long, 'request')} would be refused, being longer "
             f"than the {context_tokens(question):,} tokens that the engine takes. The goal lets "
-            f"{demand.allowed_misses:,} miss. Choose a model with a longer context{advice}.",
+            f"{demand.allowed_misses:,} miss. {remedy}{advice}.",
         )
     if not layouts:
         where = " or ".join(question.gpus) if question.are_named else "any GPU in the catalogue"
@@ -79,8 +81,9 @@ def explain(crew: Crew, layouts: Sequence[Layout]) -> Shortfall | Trial:
     best = min(found, key=lambda near: (near.distance, -near.attainment, repr(near.candidate)))
     if (trial := judge.trials[Case(best.candidate)]).holds:
         return trial
+    spares = " with the spares of each pool set aside" if judge.question.spare else ""
     message = (
-        f"The most capable fleet tried, {words.fleet(best.candidate)}, meets the goal for "
+        f"The most capable fleet tried{spares}, {words.fleet(best.candidate)}, meets the goal for "
         f"{words.share(best.attainment)} of requests."
     )
     if judge.question.stock and (enough := _beyond_stock(crew, layouts)):

@@ -1,19 +1,22 @@
 """What a plan can bear: more load, a lost replica, slower GPUs. Each is a job for one worker."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 from headway.config.fleet import MAX_REPLICAS
 from headway.perf import caveats
 from headway.perf.closed_loop import Load
 from headway.perf.constants import WIDENING, fitted
 from headway.planner.ladder import first_to_hold
-from headway.planner.question import Candidate, changed, replicas_of, resized
+from headway.planner.question import Candidate, Layout, changed, replicas_of, resized
 from headway.planner.sizing import ample_replicas
 from headway.planner.trials import Case, Judge, Trial
-from headway.workload.model import NOMINAL_TPOT_S, Call
+from headway.workload.model import NOMINAL_TPOT_S, Call, Workload
 
 LOAD_STEP = 1.05
 _MOST_LOAD = 100
+_PEAK_SHARE = 0.2
 
 
 def highest_load(judge: Judge, candidate: Candidate) -> Trial:
@@ -22,17 +25,50 @@ def highest_load(judge: Judge, candidate: Candidate) -> Trial:
     def case_at(rung: int) -> Case:
         return Case(candidate, load=_load(-rung))
 
-    found = first_to_hold(judge, case_at, -_steps_to(load_ceiling(judge)), 0, guess=-3)
+    found = first_to_hold(judge, case_at, -_steps_to(load_ceiling(judge, candidate)), 0, -3)
     return found or judge.trial(Case(candidate))
 
 
-def load_ceiling(judge: Judge) -> float:
+def load_ceiling(judge: Judge, candidate: Candidate) -> float:
     """The heaviest load to try. Once conversations arrive in less time than one of them lasts,
     they all overlap, and starting them yet sooner adds no load."""
     conversations = judge.question.workload.conversations
     lasting_s = sum(len(calls) * _nominal_length_s(calls) for calls in conversations)
     ratio = conversations[-1][0].delay_s * judge.question.workload.requests / lasting_s
-    return _load(int(math.log(min(max(1.0, ratio), _MOST_LOAD), LOAD_STEP)))
+    ratio = min(ratio, lasting_load(judge, candidate), _MOST_LOAD)
+    return _load(int(math.log(max(1.0, ratio), LOAD_STEP)))
+
+
+def lasting_load(judge: Judge, candidate: Candidate) -> float:
+    """Above this the queue must grow, and a replay can hold only because its traffic ends."""
+    demand, span_s = judge.demand, max(judge.question.workload.nominal_times_s())
+    if not demand.required or not span_s:
+        return math.inf
+    rates: dict[str, float] = defaultdict(float)
+    for layout, replicas, role in candidate:
+        rates[role] += replicas * judge.capacity(layout).most_rate(demand.required[0], role)
+    return min(rates.values()) * span_s / max(1, demand.workload.requests - demand.allowed_misses)
+
+
+def true_load(workload: Workload, speedup: float) -> float:
+    """How many times as fast the busiest requests then come. Conversations keep their pauses, so
+    for them it is less than the speedup."""
+    if speedup == 1 or workload.requests == len(workload.conversations):
+        return speedup
+    before_s, after_s = _peak_s(workload), _peak_s(workload.sped_up(speedup))
+    ratio = math.floor(100 * before_s / after_s) / 100 if after_s else 1.0
+    return sorted([1.0, ratio, speedup])[1]
+
+
+def untuned(judge: Judge, candidate: Candidate, layouts: Sequence[Layout]) -> Trial | None:
+    """With the engine's own batch limits. `None` if with those the model does not fit."""
+    plain = {k.untuned: k for k in layouts if not k.tuning}
+    parts = []
+    for part in candidate:
+        if not (layout := plain.get(part.layout.untuned)):
+            return None
+        parts.append(part._replace(layout=layout))
+    return judge.trial(Case(tuple(parts)))
 
 
 def after_loss(judge: Judge, candidate: Candidate) -> Trial | None:
@@ -77,7 +113,7 @@ def extrapolations(judge: Judge, candidate: Candidate) -> list[str]:
 def cases_to_chart(judge: Judge, candidate: Candidate, most_load: float) -> list[Case]:
     """Beyond what the search has replayed: heavier loads, and a larger fleet."""
     heavier = (_load(_steps_to(most_load) + more) for more in (1, 4))
-    loads = [load for load in heavier if load <= load_ceiling(judge)] or [0.5]
+    loads = [load for load in heavier if load <= load_ceiling(judge, candidate)] or [0.5]
     total = replicas_of(candidate)
     larger = resized(candidate, min(MAX_REPLICAS, total + max(1, total // 3)))
     return [Case(larger), *(Case(candidate, load) for load in loads)]
@@ -89,6 +125,13 @@ def _load(steps: int) -> float:
 
 def _steps_to(load: float) -> int:
     return round(math.log(load, LOAD_STEP))
+
+
+def _peak_s(workload: Workload) -> float:
+    """The least time in which a fifth of the requests arrive."""
+    times_s = sorted(workload.nominal_times_s())
+    later_s = times_s[math.ceil(_PEAK_SHARE * len(times_s)) :]
+    return min(last - first for first, last in zip(times_s, later_s, strict=False))
 
 
 def _nominal_length_s(calls: list[Call]) -> float:

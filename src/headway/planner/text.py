@@ -17,7 +17,7 @@ def describe(findings: Findings) -> str:
     heading = (
         f"Planned by simulation: {printable(str(question.pool.model))}, for "
         f"{words.counted(question.workload.requests, 'request')} of "
-        f"{printable(question.workload.name)}\n"
+        f"{printable(words.traffic(question))}\n"
         f"Goal: {describe_goal(question.goal)}"
     )
     if planning.shortfall:
@@ -25,7 +25,7 @@ def describe(findings: Findings) -> str:
     else:
         plans = planning.plans
         rows = comparison(plans, question.spare)
-        body = [_recommendation(plans[0], planning.objective), *_tables(rows)]
+        body = [_recommendation(plans, planning.objective), *_tables(rows)]
     notes = [*notes_of(planning.plans), *planning.notes]
     if any(plan.price_is_default and plan.usd_per_month for plan in planning.plans):
         notes.append(PRICE_NOTE)
@@ -35,7 +35,7 @@ def describe(findings: Findings) -> str:
 def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
     """A column for each plan."""
     rows = {
-        "": [words.hardware(plan.pools) for plan in plans],
+        "": words.names(plans),
         "Replicas": [" + ".join(_replicas(plan)) for plan in plans],
         "Precision": [plan.pools[0].precision for plan in plans],
         "Dollars a month": [words.dollars(plan.usd_per_month) for plan in plans],
@@ -57,14 +57,16 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
 def notes_of(plans: Sequence[Plan]) -> Iterator[str]:
     """Each once, and with its plan's name unless it is true of all."""
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
-        names = [words.hardware(plan.pools) for plan in plans if note in plan.notes]
+        named = zip(words.names(plans), plans, strict=True)
+        names = [name for name, plan in named if note in plan.notes]
         yield note if len(names) == len(plans) else f"{', '.join(names)}: {note}"
 
 
-def _recommendation(plan: Plan, objective: str) -> str:
+def _recommendation(plans: Sequence[Plan], objective: str) -> str:
+    plan = plans[0]
     price = "" if plan.usd_per_month is None else f"{words.dollars(plan.usd_per_month)} and "
     lines = [
-        f"{words.BEST[objective]}: {words.hardware(plan.pools)}, at {price}"
+        f"{words.BEST[objective]}: {words.names(plans)[0]}, at {price}"
         f"{figure(plan.kwh_per_month)} kWh a month."
     ]
     for pool in plan.pools:

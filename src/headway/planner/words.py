@@ -1,10 +1,10 @@
 """Phrases that the notes, the table and the report share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from headway.planner.question import Candidate, Part
-from headway.planner.result import PlannedPool
+from headway.planner.question import Candidate, Part, Question
+from headway.planner.result import Plan, PlannedPool
 from headway.report.table import figure
 
 BEST = {
@@ -21,6 +21,17 @@ def hardware(parts: Iterable[Part | PlannedPool]) -> str:
         gpu = part.layout.gpu if isinstance(part, Part) else part.gpu
         counts[gpu] = counts.get(gpu, 0) + part.gpus
     return " + ".join(f"{count:,} x {gpu}" for gpu, count in counts.items())
+
+
+def names(plans: Sequence[Plan]) -> list[str]:
+    """With the precision, where that tells them apart."""
+    differ = len({plan.pools[0].precision for plan in plans}) > 1
+    return [hardware(plan.pools) + f" in {plan.pools[0].precision}" * differ for plan in plans]
+
+
+def traffic(question: Question) -> str:
+    speed = "" if question.speedup == 1 else f", replayed at {question.speedup:g}x"
+    return question.workload.name + speed
 
 
 def fleet(candidate: Candidate) -> str:

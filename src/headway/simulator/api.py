@@ -1,7 +1,7 @@
 """`headway.simulate`, and the reading of the flags that it shares with the command."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from headway.config.reader import parse_field
 from headway.errors import InputError, quote, sentence
 from headway.simulator.fleet import replay
 from headway.simulator.result import Simulation
-from headway.simulator.scenario import scenario_for
+from headway.simulator.scenario import Scenario, scenario_for
 from headway.simulator.summary import summarise
 from headway.workload import read_trace
 
@@ -75,7 +75,8 @@ def simulate(
     faults = [faults] if isinstance(faults, str) else faults
     scenario = scenario_for(fleet, gpus, pool=pool, faults=faults, cold_start=cold_start)
     factor = _number("speedup", speedup, 1e-6, 1e6)
-    return summarise(replay(scenario, read_trace(Path(trace)).sped_up(factor)))
+    result = summarise(replay(scenario, read_trace(Path(trace)).sped_up(factor)))
+    return replace(result, notes=(*result.notes, *on_idle_goal(goal, goals_of(scenario))))
 
 
 def read_fleet_flags(config: _Path | None, flags: Overrides) -> Fleet:
@@ -105,6 +106,40 @@ def with_goal(fleet: Fleet, goal: Mapping[str, Any]) -> Fleet:
     """The flags change the fleet's goal, and that of any pool with its own."""
     pools = [replace(p, slo=replace(p.slo, **goal)) if p.slo else p for p in fleet.pools]
     return replace(fleet, slo=replace(fleet.slo or Slo(), **goal), pools=tuple(pools))
+
+
+def goals_of(scenario: Scenario) -> list[Slo]:
+    return [pool.slo for pool in scenario.pools if pool.slo]
+
+
+def on_idle_goal(given: Collection[str], goals: Sequence[Slo]) -> Iterator[str]:
+    """A note for each of the fields from `read_goal` that has no limit to act on."""
+    has_ttft, has_tpot = any(g.ttft_s for g in goals), any(g.tpot_s for g in goals)
+    for name, limit, has_limit in (
+        ("percentile", "--ttft or --tpot", has_ttft or has_tpot),
+        ("ttft_per_1k_tokens", "--ttft", has_ttft),
+        ("tpot_min_tokens", "--tpot", has_tpot),
+    ):
+        if _GOAL_FIELDS[name] in given and not has_limit:
+            yield f"--{name.replace('_', '-')} does nothing without {limit}."
+
+
+def on_idle_prices(
+    prices: Sequence[str], gpus: tuple[Gpu, ...], used: Collection[str]
+) -> Iterator[str]:
+    names = (price.rpartition("=")[0] for price in prices)
+    for name in dict.fromkeys(find_gpu(name, gpus).name for name in names if name):
+        if name not in used:
+            yield f"The --price for {name} does nothing: that GPU is not used."
+
+
+def listed(given: Iterable[str] | None) -> list[str]:
+    """The values of a flag that may be repeated or hold commas, each once. A stray comma is
+    passed over, but a flag with nothing in it is left to be refused."""
+    found: list[str] = []
+    for text in given or ():
+        found += [part.strip() for part in text.split(",") if part.strip()] or [""]
+    return list(dict.fromkeys(found))
 
 
 def on_gpu(fleet: Fleet, gpu: str | None) -> Fleet:

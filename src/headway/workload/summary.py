@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -64,18 +64,22 @@ def summarise(workload: Workload) -> Summary:
 
 
 def ideal_hit_rate(workload: Workload) -> float | None:
-    """The share of input tokens that one cache would hold if it never forgot, and if a prompt's
-    blocks served the very next request. None where nothing is known of sharing."""
+    """`ideal_hits` as a share of the input tokens. None where nothing is known of sharing."""
+    input_tokens = sum(call.input_tokens for call in workload.calls())
+    is_known = input_tokens and any(call.keys for call in workload.calls())
+    return sum(ideal_hits(workload)) / input_tokens if is_known else None
+
+
+def ideal_hits(workload: Workload) -> Iterator[int]:
+    """For each of `calls()`, the tokens that one cache would hold if it never forgot, and if a
+    prompt's blocks served the very next request."""
     seen: set[int] = set()
-    hit_tokens = input_tokens = 0
     for call in workload.calls():
-        input_tokens += call.input_tokens
         blocks = workload.blocks(call)
         # A key names a whole prefix, so those seen before all come first.
-        if depth := bisect_left(blocks.keys, True, key=lambda key: key not in seen):
-            hit_tokens += blocks.ends[depth - 1]
+        depth = bisect_left(blocks.keys, True, key=lambda key: key not in seen)
+        yield int(blocks.ends[depth - 1]) if depth else 0
         seen.update(blocks.keys[depth:])
-    return hit_tokens / input_tokens if seen and input_tokens else None
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:
