@@ -49,8 +49,8 @@ def printed_command(ran):
 
 
 def test_a_plan_that_needs_its_batch_limits_says_so_and_gives_the_command(cli):
-    load = "--rate 3 --duration 10s --input-tokens 3000 --output-tokens 40 --speedup 2"
-    flags = f"{MODEL} --ttft 3s --tpot 25ms --percentile 95 --gpu H100 --tp 1 {load} --json"
+    load = "--rate 8 --duration 10s --input-tokens 2000 --output-tokens 30"
+    flags = f"{MODEL} --ttft 3s --tpot 30ms --percentile 95 --gpu H100 --tp 1 {load} --json"
     ran = cli("plan", flags)
     [plan] = ran.json["plans"]
     [pool] = plan["pools"]
@@ -61,7 +61,8 @@ def test_a_plan_that_needs_its_batch_limits_says_so_and_gives_the_command(cli):
     plain = cli("simulate", flags, f"--replicas {pool['replicas']}").json
     assert plain["slo_attainment"] == plan["attainment_at_engine_defaults"] < 0.95
     assert "--engine-arg" in plain["notes"][-1]
-    assert "the engine's own batch limits" in ran.json["notes"][-1]
+    assert f"it takes {pool['replicas'] + 1} x H100" in plan["notes"][0]
+    assert cli("simulate", flags, f"--replicas {pool['replicas'] + 1}").json["slo_met"]
 
 
 def test_the_files_say_how_the_traffic_was_changed_and_that_it_is_scant(cli, trace, tmp_path):

@@ -10,10 +10,8 @@ from headway.planner.trials import Judge, Trial
 from headway.report.table import figure
 from headway.workload import Workload
 
-UNTUNED_REACH = 2  # times the best plan's score, beyond which no untuned fleet is looked for
 _FEW_MISSES = 5
 _SHORT_S = 60
-_MEASURES = {"cost": "cost", "energy": "energy", "gpus": "GPUs"}
 _GEFORCE = re.compile(r"RTX-[0-9]0[5-9]0")
 _LOADED_AS = ("bf16", "fp16", "fp32", "fp8")  # an engine converts to these as it loads
 
@@ -94,13 +92,16 @@ def on_slight_saving(judge: Judge, several: Trial, single: Trial) -> str:
     )
 
 
-def on_untuned(judge: Judge, gpu: str, found: Sequence[Trial]) -> str:
-    if found:
-        return f"{_offer(judge, found[0])} holds with the engine's own batch limits."
-    within = " and the stock" if judge.question.stock else ""
+def _on_tuning(judge: Judge, trial: Trial, untuned: stress.Untuned) -> str:
+    limits = (one for part in trial.candidate for one in batch_limits(judge.question, part.layout))
+    then = "the model does not fit"
+    if untuned.same:
+        then = f"{words.share(untuned.same.attainment)} of requests meet the goal"
+    if untuned.enough:
+        then += f", and it takes {_offer(judge, untuned.enough).removesuffix(',')}"
     return (
-        f"With the engine's own batch limits, no fleet of {gpu} was found to hold within "
-        f"{UNTUNED_REACH} times the best plan's {_MEASURES[judge.question.objective]}{within}."
+        f"It holds only with {' and '.join(dict.fromkeys(limits))}. With the engine's own batch "
+        f"limits, {then}."
     )
 
 
@@ -110,18 +111,11 @@ def _offer(judge: Judge, trial: Trial) -> str:
     return words.fleet(fleet) + ("" if usd is None else f", at {words.dollars(usd)} a month,")
 
 
-def on_plan(judge: Judge, trial: Trial, speedup: float, untuned: Trial | None) -> Iterator[str]:
+def on_plan(judge: Judge, trial: Trial, speedup: float, untuned: stress.Untuned) -> Iterator[str]:
     """`speedup` is the highest that it held."""
     question, candidate = judge.question, trial.candidate
-    if not (untuned and untuned.holds):
-        limits = (limit for part in candidate for limit in batch_limits(question, part.layout))
-        then = "the model does not fit"
-        if untuned:
-            then = f"{words.share(untuned.attainment)} of requests meet the goal"
-        yield (
-            f"It holds only with {' and '.join(dict.fromkeys(limits))}. With the engine's own "
-            f"batch limits, {then}."
-        )
+    if not (untuned.same and untuned.same.holds):
+        yield _on_tuning(judge, trial, untuned)
     if outside := stress.extrapolations(judge, candidate):
         yield f"No measurement checks the estimate for: {'; '.join(outside)}."
     if stress.lasting_load(judge, candidate) < 1:

@@ -1,6 +1,5 @@
 """The steps from a question to its answer."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -57,8 +56,6 @@ def find_plans(question: Question, listener: Listener, *, for_charts: bool = Fal
         with _crew(judge, listener) as crew:
             found, lack = _choose(crew, layouts, shortlist, remarks)
             plans, speedup = _assess(crew, found, layouts, for_charts)
-            if plans and _needs_tuning(plans[0], question):
-                remarks.append(_without_tuning(crew, found[0], layouts, is_large))
     planning = Planning(
         objective=question.objective, plans=tuple(plans), shortfall=lack, notes=tuple(remarks)
     )
@@ -151,30 +148,16 @@ def _settle(crew: Crew, found: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in settled if best[group_of(trial.candidate)] is trial]
 
 
-def _needs_tuning(plan: Plan, question: Question) -> bool:
-    return 100 * plan.attainment_at_engine_defaults + 1e-9 < question.goal.percentile
-
-
-def _without_tuning(crew: Crew, best: Trial, layouts: Sequence[Layout], is_large: bool) -> str:
-    """On the same type of GPU, and of a large trace with the same replicas too."""
-    judge, own = crew.judge, best.candidate[0].layout
-    alike = [k for k in layouts if not k.tuning and k.gpu == own.gpu]
-    alike = [k for k in alike if k.precision == own.precision and (k.tp == own.tp or not is_large)]
-    score = replace(judge.question, spare=0).score(best.candidate, best.watts)[0]
-    search = Search(crew, 1, (notes.UNTUNED_REACH * score, math.inf))
-    search.try_single_pools("Searching with the engine's own limits", alike)
-    return notes.on_untuned(judge, own.gpu, search.plans)
-
-
 def _assess(
     crew: Crew, found: Sequence[Trial], layouts: Sequence[Layout], for_charts: bool
 ) -> tuple[list[Plan], float]:
     """With the highest speedup that the best holds."""
-    tests = (stress.pessimistic, stress.highest_load, stress.after_loss)
     jobs: list[tuple[Any, Job]] = [
-        ((trial.case, test), (test, (trial.candidate,))) for test in tests for trial in found
+        ((trial.case, stress.untuned), (stress.untuned, (trial.candidate, layouts, not place)))
+        for place, trial in enumerate(found)
     ]
-    jobs += [((t.case, stress.untuned), (stress.untuned, (t.candidate, layouts))) for t in found]
+    tests = (stress.pessimistic, stress.highest_load, stress.after_loss)
+    jobs += [((trial.case, test), (test, (trial.candidate,))) for test in tests for trial in found]
     results = dict(crew.run("Testing load, loss and error", len(jobs), jobs))
     every = (*tests, stress.untuned)
     plans = [_plan(crew.judge, t, *(results[t.case, test] for test in every)) for t in found]
@@ -192,7 +175,7 @@ def _plan(
     slow: Trial | None,
     loaded: Trial,
     lost: Trial | None,
-    untuned: Trial | None,
+    untuned: stress.Untuned,
 ) -> Plan:
     question, result, candidate = judge.question, trial.result, trial.candidate
     usd = question.usd_per_month(candidate)
@@ -219,7 +202,7 @@ def _plan(
         slo_attainment=trial.attainment,
         ttft_ms=result.ttft_ms,
         tpot_ms=result.tpot_ms,
-        attainment_at_engine_defaults=untuned.attainment if untuned else 0.0,
+        attainment_at_engine_defaults=untuned.same.attainment if untuned.same else 0.0,
         max_load=stress.true_load(question.workload, loaded.case.load),
         survives_loss=bool(lost and lost.holds),
         attainment_after_loss=lost.attainment if lost else 0.0,

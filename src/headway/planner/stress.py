@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from headway.config.fleet import MAX_REPLICAS
 from headway.perf import caveats
@@ -17,6 +18,13 @@ from headway.workload.model import NOMINAL_TPOT_S, Call, Workload
 LOAD_STEP = 1.05
 _MOST_LOAD = 100
 _PEAK_SHARE = 0.2
+
+
+class Untuned(NamedTuple):
+    """A plan with the engine's own batch limits."""
+
+    same: Trial | None = None  # unless the model then does not fit
+    enough: Trial | None = None  # more of its replicas, without spares, if they were looked for
 
 
 def highest_load(judge: Judge, candidate: Candidate) -> Trial:
@@ -60,15 +68,20 @@ def true_load(workload: Workload, speedup: float) -> float:
     return sorted([1.0, ratio, speedup])[1]
 
 
-def untuned(judge: Judge, candidate: Candidate, layouts: Sequence[Layout]) -> Trial | None:
-    """With the engine's own batch limits. `None` if with those the model does not fit."""
-    plain = {k.untuned: k for k in layouts if not k.tuning}
-    parts = []
-    for part in candidate:
-        if not (layout := plain.get(part.layout.untuned)):
-            return None
-        parts.append(part._replace(layout=layout))
-    return judge.trial(Case(tuple(parts)))
+def untuned(judge: Judge, candidate: Candidate, layouts: Sequence[Layout], resize: bool) -> Untuned:
+    plain = {layout.untuned: layout for layout in layouts if not layout.tuning}
+    if any(part.layout.untuned not in plain for part in candidate):
+        return Untuned()
+    same = tuple(part._replace(layout=plain[part.layout.untuned]) for part in candidate)
+    trial = judge.trial(Case(same))
+    if trial.holds or not resize:
+        return Untuned(trial)
+    bare = _without_spares(judge, same)
+    least = replicas_of(bare) + 1
+    most = min(MAX_REPLICAS, 2 * least)
+    return Untuned(
+        trial, first_to_hold(judge, lambda n: Case(resized(bare, n)), least, most, least)
+    )
 
 
 def after_loss(judge: Judge, candidate: Candidate) -> Trial | None:
@@ -81,8 +94,7 @@ def after_loss(judge: Judge, candidate: Candidate) -> Trial | None:
 
 def pessimistic(judge: Judge, candidate: Candidate) -> Trial | None:
     """The least fleet of its kind, without spares, that holds with steps slowed by `slowdown`."""
-    spare, factor = judge.question.spare, slowdown(judge, candidate)
-    bare = tuple(part._replace(replicas=part.replicas - spare) for part in candidate)
+    bare, factor = _without_spares(judge, candidate), slowdown(judge, candidate)
     total = replicas_of(bare)
     ample = min(MAX_REPLICAS, max(3 * total, ample_replicas(judge, bare[0].layout)))
     most = Case(resized(bare, ample), slowdown=factor)
@@ -117,6 +129,10 @@ def cases_to_chart(judge: Judge, candidate: Candidate, most_load: float) -> list
     total = replicas_of(candidate)
     larger = resized(candidate, min(MAX_REPLICAS, total + max(1, total // 3)))
     return [Case(larger), *(Case(candidate, load) for load in loads)]
+
+
+def _without_spares(judge: Judge, candidate: Candidate) -> Candidate:
+    return tuple(p._replace(replicas=p.replicas - judge.question.spare) for p in candidate)
 
 
 def _load(steps: int) -> float:
