@@ -106,6 +106,8 @@ def _growth(findings: Findings) -> _Risk:
         answer, detail = answer if load > 1 else "Not known", "This traffic cannot test for more."
     elif load == 1:
         answer, detail = "No room to grow", f"It misses the goal with {step} more traffic."
+    if findings.judge.question.spare:
+        detail += " That is with every spare at work."
     return _Risk("If traffic grows", answer, detail, load >= _ROOMY_LOAD)
 
 

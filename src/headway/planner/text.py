@@ -37,6 +37,7 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
     rows = {
         "": words.names(plans),
         "Replicas": [" + ".join(_replicas(plan)) for plan in plans],
+        "Spares among them": [str(spare * len(plan.pools)) for plan in plans],
         "Precision": [plan.pools[0].precision for plan in plans],
         "Dollars a month": [words.dollars(plan.usd_per_month) for plan in plans],
         "A million output tokens": [words.dollars(p.usd_per_million_tokens) for p in plans],
@@ -49,8 +50,8 @@ def comparison(plans: Sequence[Plan], spare: int) -> list[list[str]]:
         "Requests that then meet the goal": [words.share(p.attainment_after_loss) for p in plans],
         "Needed at the estimate's slow end": [_pessimistic(plan) for plan in plans],
     }
-    if spare:
-        rows["Spares among them"] = [str(spare * len(plan.pools)) for plan in plans]
+    if not spare:
+        del rows["Spares among them"]
     return [[label, *cells] for label, cells in rows.items()]
 
 
