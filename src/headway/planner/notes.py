@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from headway.planner import stress, words
-from headway.planner.layouts import doubts
+from headway.planner.layouts import batch_limits, doubts
 from headway.planner.question import MIN_SAVING, Layout
 from headway.planner.trials import Judge, Trial
 from headway.report.table import figure
@@ -20,14 +20,8 @@ def on_traffic(judge: Judge, layouts: Sequence[Layout]) -> Iterator[str]:
     question, demand = judge.question, judge.demand
     yield from question.notes
     yield from question.workload.notes
-    requests, percentile = question.workload.requests, question.goal.percentile
-    seconds = demand.asks[-1].at_s
-    if seconds < _SHORT_S or (demand.allowed_misses < _FEW_MISSES and percentile < 100):
-        yield (
-            f"With {words.counted(requests, 'request')} in {figure(seconds)} s, of which "
-            f"{demand.allowed_misses:,} may miss, this is too little traffic to size a fleet by. "
-            "Plan again from a longer trace that holds your busiest hour."
-        )
+    yield from filter(None, [on_scarcity(judge)])
+    requests = question.workload.requests
     if 0 < demand.too_long <= demand.allowed_misses:
         yield (
             f"Longer than the model's context, and so counted as misses: "
@@ -44,6 +38,18 @@ def on_traffic(judge: Judge, layouts: Sequence[Layout]) -> Iterator[str]:
                 f"{fastest.deployment.gpus} x {fastest.deployment.gpu.name}. They count as misses; "
                 "--ttft-per-1k-tokens gives long prompts more time."
             )
+
+
+def on_scarcity(judge: Judge) -> str | None:
+    workload, allowed = judge.question.workload, judge.demand.allowed_misses
+    seconds = max(workload.nominal_times_s())
+    if seconds >= _SHORT_S and (allowed >= _FEW_MISSES or judge.question.goal.percentile == 100):
+        return None
+    return (
+        f"With {words.counted(workload.requests, 'request')} in {figure(seconds)} s, of which "
+        f"{allowed:,} may miss, this is too little traffic to size a fleet by. Plan again from a "
+        "longer trace that holds your busiest hour."
+    )
 
 
 def on_excerpt(workload: Workload, excerpt: Workload) -> str:
@@ -86,20 +92,41 @@ def on_slight_saving(judge: Judge, several: Trial, single: Trial) -> str:
     )
 
 
+def _on_tuning(judge: Judge, trial: Trial, untuned: stress.Untuned) -> str:
+    limits = (one for part in trial.candidate for one in batch_limits(judge.question, part.layout))
+    then = "the model does not fit"
+    if untuned.same:
+        then = f"{words.share(untuned.same.attainment)} of requests meet the goal"
+    if untuned.enough:
+        then += f", and it takes {_offer(judge, untuned.enough).removesuffix(',')}"
+    return (
+        f"It holds only with {' and '.join(dict.fromkeys(limits))}. With the engine's own batch "
+        f"limits, {then}."
+    )
+
+
 def _offer(judge: Judge, trial: Trial) -> str:
     fleet = judge.question.with_spares(trial.candidate)
     usd = judge.question.usd_per_month(fleet)
     return words.fleet(fleet) + ("" if usd is None else f", at {words.dollars(usd)} a month,")
 
 
-def on_plan(judge: Judge, trial: Trial, max_load: float) -> Iterator[str]:
+def on_plan(judge: Judge, trial: Trial, speedup: float, untuned: stress.Untuned) -> Iterator[str]:
+    """`speedup` is the highest that it held."""
     question, candidate = judge.question, trial.candidate
+    if not (untuned.same and untuned.same.holds):
+        yield _on_tuning(judge, trial, untuned)
     if outside := stress.extrapolations(judge, candidate):
         yield f"No measurement checks the estimate for: {'; '.join(outside)}."
-    if max_load >= stress.load_ceiling(judge):
+    if stress.lasting_load(judge, candidate) < 1:
         yield (
-            f"It may bear more than {max_load:.2f} times the load. A higher one takes traffic "
-            "that goes on arriving for longer, or more of it."
+            "It cannot keep up with this rate, and holds only because the traffic ends. Plan "
+            "again from a longer trace."
+        )
+    elif speedup >= stress.load_ceiling(judge, candidate):
+        yield (
+            f"It may bear more than {stress.true_load(question.workload, speedup):.2f} times the "
+            "load. To test that takes traffic that goes on arriving for longer."
         )
     for part in candidate:
         capacity = judge.capacity(part.layout)
