@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import socket
 import ssl
 
 import pytest
 import trustme
+import uvloop
 
+from headway.config import Limits
+from headway.gateway.listener import Listener
 from tests.support.gateway import CHAT, chat, run_headway, until
 from tests.support.mock_engine import Script
 
@@ -202,3 +206,23 @@ async def test_connections_and_held_bodies_are_bounded(engine, serve):
         writer.close()
     await until(lambda: not mock.running)
     assert (await gateway.post(chat("x" * 6000))).status == 200
+
+
+def test_many_waiting_connections_are_accepted_in_a_few_turns_of_the_loop():
+    async def turns():
+        listener = Listener(None, None, Limits())
+        port = await listener.open("127.0.0.1", 0, None)
+        clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(64)]
+        count = 0
+        while len(listener.connections) < len(clients):
+            await asyncio.sleep(0)
+            count += 1
+        listener.stop_accepting()
+        for client in clients:
+            client.close()
+        await listener.close(1.0)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+        return count
+
+    assert uvloop.run(turns()) < 10

@@ -49,7 +49,7 @@ def capacity(data: Path, seeds: Sequence[int]) -> Table:
     results = _columns(measure, list(product(cases.TRACES, (0.9, 0.99))), seeds)
     for (name, level), (auto, *ratios, best) in results.items():
         means = [f"{fmean(column):.2f}" for column in ratios]
-        rows.append([f"{name}, {level:.0%}", f"{fmean(auto):.3g}", *means, spread(best, ".2f")])
+        rows.append([f"{name}, {level:.0%}", f"{fmean(auto):,.2f}", *means, spread(best, ".2f")])
         least = 0.98 if level == 0.9 else 0.95
         targets[f"{name} at {level:.0%}, {least} of the best"] = fmean(best) >= least
     targets["Mooncake at 90%, 1.45 of round robin"] = fmean(results["Mooncake", 0.9][1]) >= 1.45

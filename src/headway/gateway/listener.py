@@ -9,12 +9,15 @@ import asyncio
 import errno
 import fcntl
 import logging
+import os
 import resource
+import socket
 import ssl
 import sys
 import termios
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Protocol, cast
 
@@ -31,6 +34,9 @@ MAX_HEADER_BYTES = 8 * KIB
 # Past the limit, this many more connections are kept long enough to be told so.
 _OVERFLOW_CONNECTIONS = 128
 _SPARE_FILES = 256
+# uvloop accepts one connection on a socket in each turn of its loop. When streams make the turns
+# long, new clients would queue unseen in the kernel, so the socket is listened on this many times.
+_ACCEPTS_A_TURN = 16
 _OVERFLOW_READ_S = 2.0
 _HANDSHAKE_S = 10.0  # short, since a connection is counted only after it
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -59,7 +65,7 @@ class Listener:
         self.connections: set[Connection] = set()
         self.web = web.Server(handle, handler_cancellation=True)
         self._file_room = (_raise_file_limit() - _SPARE_FILES - _OVERFLOW_CONNECTIONS) // 2
-        self._server: asyncio.Server | None = None
+        self._servers: list[asyncio.Server] = []
 
     @property
     def capacity(self) -> int:
@@ -68,28 +74,31 @@ class Listener:
 
     async def open(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         handshake_s = min(self.limits.read_time_s, _HANDSHAKE_S) if tls else None
+        listen = partial(
+            self.loop.create_server,
+            lambda: Connection(self),
+            backlog=4096,
+            ssl=tls,
+            ssl_handshake_timeout=handshake_s,
+        )
         try:
-            self._server = await self.loop.create_server(
-                lambda: Connection(self),
-                host,
-                port,
-                backlog=4096,
-                ssl=tls,
-                ssl_handshake_timeout=handshake_s,
-            )
+            self._servers.append(first := await listen(host, port))
+            for bound in list(first.sockets) * (_ACCEPTS_A_TURN - 1):
+                self._servers.append(
+                    await listen(sock=socket.socket(fileno=os.dup(bound.fileno())))
+                )
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
                 raise HeadwayError(
                     f"Port {port} on {host} is in use or reserved. Pick another with --port."
                 ) from None
             raise cannot_listen(host) from None
-        bound: int = self._server.sockets[0].getsockname()[1]
-        return bound
+        return int(first.sockets[0].getsockname()[1])
 
     def stop_accepting(self) -> None:
         self.is_accepting = False
-        if self._server:
-            self._server.close()
+        for server in self._servers:
+            server.close()
 
     async def close(self, timeout_s: float) -> None:
         """Lets what has been written reach its readers, for a while."""

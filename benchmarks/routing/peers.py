@@ -1,13 +1,6 @@
-"""The scheduler behind real sockets: beside other gateways, and in front of a serial engine.
+"""The live gateway beside other gateways, each over a fleet of emulated replicas of its own."""
 
-    python -m benchmarks.live_routing [--data DIR] [--only peers|serial]
-
-Exits 1 if `auto` misses a target.
-"""
-
-import argparse
 import json
-import sys
 import tempfile
 import time
 import urllib.request
@@ -20,8 +13,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks import live_routing_serial, processes, traffic
-from benchmarks.live_routing_serial import serial_engine
+from benchmarks import processes, traffic
 from headway.config import Slo
 from headway.workload import Workload, generate, read_trace
 from tests.support.emulator import Emulator
@@ -186,37 +178,5 @@ def beside_peers(
         f"Target, above both in every run: {'met' if is_met else '**missed**'}."
     )
     if lag_ms > _MOST_LAG_MS:
-        print("The machine fell behind, so this shows nothing. Lower --speed or --at-once.")
+        print("The machine fell behind, so this shows nothing. Lower --speed.")
     return is_met and lag_ms <= _MOST_LAG_MS
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure the scheduler behind real sockets.")
-    parser.add_argument("--data", type=Path, help="the folder that holds traces/ and prompts/")
-    parser.add_argument("--only", choices=("peers", "serial"))
-    peers = parser.add_argument_group("peers")
-    peers.add_argument("--duration", type=float, default=DURATION_S, help="seconds of arrivals")
-    peers.add_argument("--speed", type=float, default=1.0, help="below 1 on a busy machine")
-    peers.add_argument("--at-once", type=int, choices=(1, 2, 3), default=3, help="gateways")
-    serial = parser.add_argument_group("serial")
-    serial.add_argument("--case", choices=live_routing_serial.CASES, action="append")
-    serial.add_argument("--requests", type=int, default=live_routing_serial.REQUESTS)
-    serial.add_argument("--seeds", type=int, help="for each case, in place of its own number")
-    options = parser.parse_args()
-    if options.only == "serial" and not options.data:
-        parser.error("the serial engine needs --data, for its prompts")
-
-    verdicts = []
-    if options.only != "serial":
-        verdicts.append(
-            beside_peers(options.data, options.duration, options.speed, options.at_once)
-        )
-    if options.only != "peers" and options.data:
-        print()
-        cases = options.case or live_routing_serial.USUAL_CASES
-        verdicts.append(serial_engine(options.data, cases, options.requests, options.seeds))
-    sys.exit(0 if all(verdicts) else 1)
-
-
-if __name__ == "__main__":
-    main()

@@ -67,11 +67,6 @@ def _one_layer_llama(folder):
 
 
 @contextmanager
-def _whole_llama(_folder):
-    yield _llama_pool(tools.gguf_model(), predict=_CAP_TOKENS)
-
-
-@contextmanager
 def _ollama(folder):
     program, address = _program("ollama", "ollama"), f"127.0.0.1:{tools.free_port()}"
     env = {"HOME": str(folder), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
@@ -102,9 +97,7 @@ CASES = {
     # Where a few short requests fall in a burst moves its result by tens of points.
     "forced": Case("llama-server, the data's lengths", _one_layer_llama, True, seeds=8),
     "ollama": Case(f"Ollama, {_OWN}", _ollama, False, seeds=1),
-    "natural": Case(f"llama-server, {_OWN}", _whole_llama, False, seeds=1),
 }
-USUAL_CASES = ("forced", "ollama")
 
 
 def _body(prompt: Prompt, forces_length: bool) -> dict:
@@ -165,7 +158,7 @@ def latencies(first_come: list[Answer], auto: list[Answer]) -> list[tuple[float,
 
 def serial_engine(
     data: Path,
-    cases: Sequence[str] = USUAL_CASES,
+    cases: Sequence[str] = tuple(CASES),
     requests: int = REQUESTS,
     seeds: int | None = None,
 ) -> bool:
