@@ -28,15 +28,15 @@ class PredictedLatency:
     """
 
     # Of its own prefill, which differs only between replicas of different speeds.
-    own_prefill: float = 2.0
+    own_prefill: float = 4.0
     # Steps of the batch that it joins: those before its first token, and some of its answer's.
-    steps: float = 24.0
+    steps: float = 60.0
     # Of its prefill, for each answer that it would hold up.
-    stall: float = 0.045
+    stall: float = 0.06
     # Times the TPOT goal, at a replica that only just meets it. It rises steeply towards there.
-    strain: float = 20.0
+    strain: float = 40.0
     # These two are as in `TokenWork`, and in prefills of the whole prompt.
-    saved_prefill: float = 14.0
+    saved_prefill: float = 30.0
     crowding: float = 0.55
 
     def __call__(self, choice: Choice, candidates: list[Replica]) -> list[float]:
@@ -58,7 +58,7 @@ class PredictedLatency:
             reward_s *= worth_of_home(choice, candidates)
         per_written = self.crowding * new * whole_s / (most_written or 1.0)
         per_request, own_work = self.stall * prefill_s * tokens * new, self.own_prefill * new_work
-        costs = []
+        costs, strained, excess = [], [], 0.0
         for replica, cached in zip(candidates, shares, strict=True):
             step_s, context_s, token_s, _ = replica.speed
             running, load = len(replica.reservations), replica.context_tokens
@@ -74,8 +74,13 @@ class PredictedLatency:
                 cost += replica.backlog_s(now)
             if (goal := replica.spec.slo) and (tpot_s := goal.tpot_s):
                 strain = step_s / tpot_s + replica.recent_work * token_s / RECENT_S
-                cost += self.strain * tpot_s * strain**4
+                strained.append((len(costs), self.strain * tpot_s * strain**4))
+                excess += strain - 1
             costs.append(cost)
+        # Where they are past the goal on the whole, levelling them would only make all miss it.
+        if excess < 0:
+            for place, cost in strained:
+                costs[place] += cost
         return costs
 
 
