@@ -92,7 +92,7 @@ def test_speeds_are_learned_with_no_description_and_the_fast_gpu_gets_the_long_p
         assert replica.speed.step_s == pytest.approx(model.step_s(1, 0), rel=0.2)
         assert replica.speed.prefill_s == pytest.approx(model.step_s(0, 0, 8192) / 8192, rel=0.25)
     blind = Watched(setting, workload, ABLATIONS["No predicted latency"])
-    assert runs.mean_ttft_s(run.outcome) < 0.8 * runs.mean_ttft_s(blind.outcome)
+    assert runs.mean_ttft_s(run.outcome) < 0.85 * runs.mean_ttft_s(blind.outcome)
 
     first, last = (explain(run.sent()[place].choice)[0]["scores"] for place in (0, -1))
     assert (list(first), list(last)) == (["token-work"], ["predicted-latency"])

@@ -195,3 +195,9 @@ def test_the_history_is_bounded_and_keeps_no_keys():
         history.end(request)
     assert not request.blocks.keys and request.blocks.share(2) == 0.5
     assert len(history.latest()) == MAX_REQUESTS and history.explain("0") is None
+
+
+def test_heavy_traffic_is_sampled_for_the_history_and_light_traffic_is_not():
+    heavy, light = History(), History()
+    assert sum(heavy.has_room(n / 1000) for n in range(10_000)) == pytest.approx(756, abs=2)
+    assert all(light.has_room(n / 40) for n in range(1000))

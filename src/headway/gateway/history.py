@@ -12,15 +12,25 @@ from headway.scheduler import Dispatch, Request
 from headway.scheduler.explaining import explain
 
 MAX_REQUESTS = 512
+_KEPT_PER_S = 50
+_BURST = 256
 
 
 class History:
     def __init__(self) -> None:
         self._entries: deque[tuple[Record, Request, list[Dispatch]]] = deque(maxlen=MAX_REQUESTS)
+        self._paid_until = 0.0
 
     def begin(self, record: Record, request: Request, dispatches: list[Dispatch]) -> None:
         """All three go on changing while the request is open."""
         self._entries.append((record, request, dispatches))
+
+    def has_room(self, now: float) -> bool:
+        """Heavy traffic is sampled, or it would be gone before anyone could ask about it."""
+        if self._paid_until > now + _BURST / _KEPT_PER_S:
+            return False
+        self._paid_until = max(self._paid_until, now) + 1 / _KEPT_PER_S
+        return True
 
     def end(self, request: Request) -> None:
         """A prompt's keys may take 80 KB, and an explanation needs only where its blocks end."""

@@ -192,14 +192,17 @@ class Inference:
         exchange = Exchange(
             self._roster, visit.http, call, request, record, visit.headers, remember
         )
-        self._history.begin(record, request, exchange.dispatches)
+        history = self._history
+        if is_kept := history.has_room(visit.arrived_at) or "X-Request-Id" in visit.http.headers:
+            history.begin(record, request, exchange.dispatches)
         try:
             return await exchange.run()
         except Problem as problem:
             record.outcome, record.error = Outcome.of_status(problem.status), problem.code
             raise
         finally:
-            self._history.end(request)
+            if is_kept:
+                history.end(request)
             self._account(visit, call, model, exchange)
             if request.tenant:
                 _charge(record, call, request, exchange)

@@ -33,6 +33,7 @@ from headway.scheduler import Scheduler, policy_named
 from headway.scheduler.extensions import policy_for
 
 TICK_S = 0.25
+_YOUNG_OBJECTS = 10_000  # a dozen open requests pass the usual 700, and none of it is garbage
 _FLUSH_S = 2.0
 
 
@@ -150,6 +151,7 @@ class _Service:
                 started.result()
                 await asyncio.sleep(0.01)  # lets the last notice reach the terminal first
                 announce(self._ready(port))
+                gc.set_threshold(_YOUNG_OBJECTS)
                 gc.freeze()  # what exists now lives for good, so no collection need visit it
             await self._ending
             await self._drain()

@@ -12,6 +12,7 @@ from headway.scheduler.replica import Replica
 MAX_BLOCKS_PER_REPLICA = 32_768
 MAX_BLOCKS = 524_288
 _LEAP = 16
+_FEW_HOLDERS = 6
 _DIGITS_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
@@ -51,10 +52,10 @@ class PrefixIndex:
         depths: dict[Replica, int] = {}
         holders = self._holders
         remaining = holders.get(keys[0], 0) if keys else 0
-        depth = -1
-        while (depth := depth + 1) < len(keys):
+        depth, count = -1, len(keys)
+        while (depth := depth + 1) < count:
             # A replica that holds a block holds those before it, so a long run is passed in leaps.
-            while depth + _LEAP < len(keys) and (
+            while depth + _LEAP < count and (
                 remaining & holders.get(keys[depth + _LEAP], 0) == remaining != 0
             ):
                 depth += _LEAP
@@ -68,8 +69,10 @@ class PrefixIndex:
         return depths
 
     def _record(self, depths: dict[Replica, int], bits: int, depth: int) -> None:
-        if bits.bit_count() == 1:
-            depths[self._places[bits.bit_length() - 1]] = depth
+        if bits.bit_count() <= _FEW_HOLDERS:
+            while bits:
+                depths[self._places[(bits & -bits).bit_length() - 1]] = depth
+                bits &= bits - 1
         else:
             # A whole fleet may hold a system prompt, so the bits are not walked in Python.
             flags = f"{bits:b}"[::-1].encode().translate(_DIGITS_TO_FLAGS)

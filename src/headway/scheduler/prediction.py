@@ -75,7 +75,7 @@ class PredictedLatency:
             if (goal := replica.spec.slo) and (tpot_s := goal.tpot_s):
                 strain = step_s / tpot_s + replica.recent_work * token_s / RECENT_S
                 strained.append((len(costs), self.strain * tpot_s * strain**4))
-                excess += strain - 1
+                excess += strain - 1 if strain < 2 else 1
             costs.append(cost)
         # Where they are past the goal on the whole, levelling them would only make all miss it.
         if excess < 0:

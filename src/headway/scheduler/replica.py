@@ -22,6 +22,7 @@ from headway.scheduler.request import Request, Reservation, Usage
 DEFAULT_CACHE_TOKENS = 1_000_000
 # A shorter prompt's time to first token is mostly overhead, and says little about prefill speed.
 _MIN_PREFILL_SAMPLE_TOKENS = 128
+_LEARN_EVERY_S = 0.005  # more samples than this add cost, and nothing else
 RECENT_S = 4.0  # over which the share of its time that goes to prefill is taken
 
 
@@ -86,6 +87,7 @@ class Replica:
     forecast: Forecast = field(default_factory=Forecast)
     speed: Speed = TYPICAL_SPEED  # what decisions go by: the forecast as of the last review
     is_predictable: bool = False
+    learned_at: float = -inf
     watched_at: float = -inf  # when a request was last sent to be learned from, and which
     watched_number: int = 0
 
@@ -213,6 +215,9 @@ class Replica:
 
     def learn(self, reservation: Reservation, usage: Usage, now: float) -> None:
         """Takes the speed shown by an attempt that finished."""
+        if 0 < now - self.learned_at < _LEARN_EVERY_S:
+            return
+        self.learned_at = now
         first_token_at = reservation.first_token_at
         output_tokens = usage.output_tokens or reservation.output_tokens
         computed = reservation.uncached_tokens

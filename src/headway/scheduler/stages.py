@@ -103,9 +103,12 @@ def trusted(_: Choice, candidates: list[Replica]) -> list[Replica]:
 def with_room(choice: Choice, candidates: list[Replica]) -> list[Replica]:
     """Those that can start it now, and of them, those that have not just said "busy"."""
     now = choice.now
-    free = [r for r in candidates if len(r.reservations) < r.spec.slots and now >= r.busy_until]
-    if len(free) == len(candidates):
+    for r in candidates:
+        if len(r.reservations) >= r.spec.slots or now < r.busy_until:
+            break
+    else:
         return candidates
+    free = [r for r in candidates if len(r.reservations) < r.spec.slots and now >= r.busy_until]
     return free or [replica for replica in candidates if replica.has_room(now)]
 
 
