@@ -32,7 +32,7 @@ class Admin:
     async def explain(self, _: Visit, request_id: str) -> web.StreamResponse:
         if (explanation := self._history.explain(request_id)) is None:
             message = (
-                f"None of the {MAX_REQUESTS} requests that are kept has the id {quote(request_id)}. "
+                f"None of the {MAX_REQUESTS} requests kept has the id {quote(request_id)}. "
                 "/admin/requests lists them."
             )
             raise Problem(404, "request_not_found", message)
