@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from headway.cli.options import AsJson, GpuFile, option
+from headway.cli.options import AsJson, GpuFile, Model, option
 from headway.config import Gateway, Overrides, Pool, resolve_fleet
 from headway.errors import InputError
 
@@ -27,12 +27,7 @@ ColdStart = Annotated[
 
 
 def command(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[MODEL]", help="A built-in name, a Hub id, a folder or a config.json."
-        ),
-    ] = None,
+    model: Model = None,
     gpu: Annotated[str | None, option("NAME", "`headway gpus` lists them.")] = None,
     replicas: Annotated[str | None, option("N", "Each on the next port. [default: 1]")] = None,
     tp: Annotated[str | None, option("N", "GPUs per replica. [default: 1]")] = None,

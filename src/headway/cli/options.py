@@ -10,6 +10,10 @@ def option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+Model = Annotated[
+    str | None,
+    typer.Argument(metavar="[MODEL]", help="A built-in name, a Hub id, a folder or a config.json."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 GpuFile = Annotated[Path | None, option("FILE", "Your own GPUs and prices, in YAML.")]
 Prices = Annotated[

@@ -25,12 +25,7 @@ from headway.simulator.api import read_goal
 
 @with_workload_options
 def command(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[MODEL]", help="A built-in name, a Hub id, a folder or a config.json."
-        ),
-    ] = None,
+    model: options.Model = None,
     *,
     ttft: options.Ttft = None,
     tpot: options.Tpot = None,
@@ -67,7 +62,7 @@ def command(
         option("NAME=VALUE", "Fix this in every plan, such as kv-cache-dtype=fp8. Repeatable."),
     ] = None,
     policy: Annotated[
-        str | None, option("NAME", "auto, prefix, least-loaded or round-robin. [default: auto]")
+        str | None, option("NAME", "auto (the default), pack, prefix, least-loaded or round-robin.")
     ] = None,
     config: Annotated[
         Path | None, option("FILE", "Take the model, the goal and the settings from a fleet file.")

@@ -53,7 +53,8 @@ def command(
         str | None, _option("FILE", "Certificates to trust for https backends.")
     ] = None,
     policy: Annotated[
-        str | None, _option("NAME", "auto, prefix, least-loaded or round-robin. [default: auto]")
+        str | None,
+        _option("NAME", "auto (the default), pack, prefix, least-loaded or round-robin."),
     ] = None,
     host: Annotated[str | None, _option("ADDRESS", "Where to listen. [default: 127.0.0.1]")] = None,
     port: Annotated[str | None, _option("N", "0 picks a free port. [default: 8000]")] = None,

@@ -11,6 +11,7 @@ import typer
 from headway.cli.options import (
     AsJson,
     GpuFile,
+    Model,
     Percentile,
     Prices,
     Tpot,
@@ -45,12 +46,7 @@ _UNTUNED = (
 
 @with_workload_options
 def command(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[MODEL]", help="A built-in name, a Hub id, a folder or a config.json."
-        ),
-    ] = None,
+    model: Model = None,
     *,
     gpu: Annotated[
         list[str] | None, option("NAME", "Repeat, or list with commas, to compare.")
@@ -77,7 +73,7 @@ def command(
     ] = None,
     policy: Annotated[
         list[str] | None,
-        option("NAME", "auto, prefix, least-loaded or round-robin. Repeat or list to compare."),
+        option("NAME", "auto, pack, prefix, least-loaded or round-robin. Repeat to compare."),
     ] = None,
     ttft: Ttft = None,
     tpot: Tpot = None,
