@@ -54,7 +54,8 @@ def compare(folder: Path) -> Comparison:
         engine_args=_OLDER_DEFAULTS | {name: settings[name] for name in _ARGUMENTS},
     )
     calls = [[Call(r["queued_ts"] - start, r["input_toks"], r["output_toks"])] for r in rows]
-    scenario = scenario_for(Fleet((pool,)), load_gpus())
+    # The runs had no gateway, and this policy holds nothing back.
+    scenario = scenario_for(Fleet((pool,), policy="round-robin"), load_gpus())
     result = summarise(replay(scenario, Workload(folder.name, calls, block_tokens=16)))
     assert result.completed == len(rows)
     gaps_s = [(r["last_token_ts"] - r["first_token_ts"]) / (r["output_toks"] - 1) for r in rows]
