@@ -162,15 +162,12 @@ async def measure(name, process, url, load, prompts, seconds):
 
 
 def start(name, backends, folder):
-    port = free_port()
-    url = f"http://127.0.0.1:{port}/v1/chat/completions"
-    first = urllib.request.Request(url, Prompts(100).body(), HEADERS)
-    process = GATEWAYS[name](port, backends, folder)
-    try:
-        return process, url, process.wait_for(first)
-    except BaseException:
-        process.kill()
-        raise
+    url = "http://127.0.0.1:{}/v1/chat/completions".format
+    process, port, seconds = processes.on_free_port(
+        lambda port: GATEWAYS[name](port, backends, folder),
+        lambda port: urllib.request.Request(url(port), Prompts(100).body(), HEADERS),
+    )
+    return process, url(port), seconds
 
 
 def run(names, rounds, seconds, stack):

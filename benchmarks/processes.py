@@ -47,6 +47,19 @@ class Process:
         raise RuntimeError(f"{self.handle.args[0]} did not become ready")
 
 
+def on_free_port(launch, request_for, timeout_s=180):
+    """The process, its port and its seconds to start. smg now and then fails to start."""
+    for tries_left in (2, 1, 0):
+        process = launch(port := free_port())
+        try:
+            return process, port, process.wait_for(request_for(port), timeout_s)
+        except BaseException as error:
+            process.kill()
+            if not (tries_left and isinstance(error, RuntimeError)):
+                raise
+            print(f"{error} (exit {process.handle.returncode}); trying again", file=sys.stderr)
+
+
 def mock_engine(port, gap_s):
     module = "tests.support.mock_engine"
     return Process([sys.executable, "-m", module, "serve", "m", "--port", port, "--gap", gap_s])

@@ -18,7 +18,6 @@ from headway.config import Slo
 from headway.workload import Workload, generate, read_trace
 from tests.support.emulator import Emulator
 from tests.support.gateway import Gateway
-from tests.support.tools import free_port
 
 MODEL, GPU, REPLICAS = "meta-llama/Llama-3.1-8B-Instruct", "H100", 8
 LOAD, DURATION_S = 2.5, 150.0
@@ -95,7 +94,11 @@ def _headway(backends, speed):
 @contextmanager
 def _peer(contender, backends):
     """Each says that it is ready at its first replica, and smg reads the others' loads later."""
-    port = free_port()
+    process, port, _ = processes.on_free_port(
+        lambda port: _PEERS[contender.gateway](port, backends, *contender.flags.split()),
+        "http://127.0.0.1:{}/readiness".format,
+        _START_S,
+    )
     url = f"http://127.0.0.1:{port}"
 
     def knows_all():
@@ -104,9 +107,7 @@ def _peer(contender, backends):
         has_loads = contender.gateway != "smg" or all(w.get("engine_load") for w in workers)
         return len(workers) == len(backends) and has_loads
 
-    process = _PEERS[contender.gateway](port, backends, *contender.flags.split())
     try:
-        process.wait_for(f"{url}/readiness", _START_S)
         _wait_until(knows_all, contender.gateway)
         yield url
     finally:
