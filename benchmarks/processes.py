@@ -49,7 +49,9 @@ class Process:
 
 def on_free_port(launch, request_for, timeout_s=180):
     """The process, its port and its seconds to start. smg now and then fails to start."""
-    for tries_left in (2, 1, 0):
+    tries_left = 3
+    while True:
+        tries_left -= 1
         process = launch(port := free_port())
         try:
             return process, port, process.wait_for(request_for(port), timeout_s)
