@@ -15,8 +15,8 @@ of margins, and replay decides which of the answers is enough.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import highspy
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
 
 from headway.planner.demand import Ask, Mix
 from headway.planner.question import Candidate, Layout, Part, Score
@@ -52,18 +52,22 @@ def mixed_candidates(judge: Judge, kinds: Mapping[Layout, float], cutoff: Score)
 
 def allocate(load: np.ndarray, scores: Sequence[float], most: Sequence[int]) -> list[int] | None:
     """Replicas of each kind, or `None` if the stock is too small."""
-    buckets, kinds = load.shape
-    shared = np.hstack([np.kron(np.eye(buckets), np.ones(kinds)), np.zeros((buckets, kinds))])
-    filled = np.hstack([*(np.diag(row) for row in load), -np.eye(kinds)])
-    free = np.zeros(buckets * kinds)
-    result = milp(
-        np.concatenate([free, scores]),
-        integrality=np.concatenate([free, np.ones(kinds)]).astype(int),
-        bounds=Bounds(0, np.concatenate([free + 1, most])),
-        constraints=[LinearConstraint(shared, 1, 1), LinearConstraint(filled, -np.inf, 0)],
-        options={"node_limit": _NODES},
-    )
-    return None if result.x is None else [round(count) for count in result.x[-kinds:]]
+    solver = highspy.Highs()  # type: ignore[no-untyped-call]
+    solver.silent()
+    solver.setOptionValue("threads", 1)  # the planner forks
+    solver.setOptionValue("mip_max_nodes", _NODES)
+    counts = [solver.addIntegral(0, n, score) for n, score in zip(most, scores, strict=True)]
+    shares = [[solver.addVariable(0, 1) for _ in counts] for _ in load]
+    for row in shares:
+        solver.addConstr(solver.qsum(row) == 1)
+    for kind, count in enumerate(counts):
+        filled = (row[kind] * float(own[kind]) for row, own in zip(shares, load, strict=True))
+        solver.addConstr(solver.qsum(filled) <= count)
+    solver.run()
+    solution = solver.getSolution()
+    if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
+        return None
+    return [round(solution.col_value[count.index]) for count in counts]
 
 
 def _buckets(asks: Sequence[Ask], requests_per_s: float) -> list[tuple[Mix, Ask]]:

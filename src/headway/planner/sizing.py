@@ -36,7 +36,7 @@ def size_pool(judge: Judge, layout: Layout, counts: range) -> Trial | None:
 
 
 def size_mix(judge: Judge, kinds: Mapping[Layout, float], cutoff: Score) -> Trial | None:
-    from headway.planner.mixing import mixed_candidates  # scipy is slow to import
+    from headway.planner.mixing import mixed_candidates  # numpy is slow to import
 
     candidates = mixed_candidates(judge, kinds, cutoff)
     last = len(candidates) - 1
