@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import exp, inf
-from operator import methodcaller
 
 from headway.config import Limits
 from headway.scheduler import deadlines, learning
@@ -212,9 +211,8 @@ class Scheduler(Placement):
         if reservation.watch:
             learning.learn(reservation, reservation.watch, usage, now)
         if usage.output_tokens:
-            lengths = request.tenant.lengths if request.tenant else self._lengths
             each = usage.output_tokens // request.choices
-            lengths.learn(request.length_guess, request.input_tokens, each)
+            self._lengths_for(request).learn(request.length_guess, request.input_tokens, each)
 
     def _review_speeds(self, now: float) -> None:
         self._reviewed_at = now
@@ -226,7 +224,7 @@ class Scheduler(Placement):
     # The queue
 
     def _review_queue(self, now: float) -> None:
-        overdue, has_room = [], methodcaller("has_room", now)
+        overdue = []
         for request in list(self.waiting):
             assert request.queued_at is not None
             if request.waited_s + now - request.queued_at > self.limits.queue_time_s:
@@ -242,9 +240,8 @@ class Scheduler(Placement):
             self._sort(model, now)
             self._offer([model], self._serving.get(model, []), None if to_all else LOOKAHEAD, now)
         for request in overdue:
-            if request.queued_at is not None and any(
-                map(has_room, self._serving.get(request.model, ()))
-            ):
+            serving = self._serving.get(request.model, ())
+            if request.queued_at is not None and any(r.has_room(now) for r in serving):
                 self._settle(request, now)
 
     def _is_too_late(self, request: Request, now: float) -> bool:

@@ -147,14 +147,15 @@ class Placement:
                     request.held_until = 0.0
                     self._settle(request, now)
 
-    def _expect(self, request: Request) -> float:
-        """The tokens that its answers are likely to have."""
+    def _lengths_for(self, request: Request) -> LengthModel:
+        return request.tenant.lengths if request.tenant else self._lengths
+
+    def _expect(self, request: Request) -> None:
+        """Works out the tokens that its answers are likely to have, once."""
         if not request.expected_output_tokens:
-            lengths = request.tenant.lengths if request.tenant else self._lengths
-            tokens = lengths.expect(request.length_guess, request.input_tokens)
+            tokens = self._lengths_for(request).expect(request.length_guess, request.input_tokens)
             tokens = min(tokens, request.max_output_tokens or tokens)
             request.expected_output_tokens = tokens * request.choices
-        return request.expected_output_tokens
 
     def _patience_s(self, request: Request, now: float) -> float:
         """How much longer it can pass up openings with no risk of being refused for that."""
